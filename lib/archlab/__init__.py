@@ -1,0 +1,56 @@
+"""archlab: does this transformer idea really work? The names below are the public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from archlab.errors import ArchlabError, ArchlabWarning
+
+if TYPE_CHECKING:
+    from archlab.data.corpus import load_corpus
+    from archlab.diagnostics.audit import audit
+    from archlab.studies.compare import compare
+    from archlab.studies.statistics import judge
+    from archlab.studies.sweeps import sweep
+    from archlab.training.runs import list_runs, load_run
+    from archlab.training.settings import variants
+    from archlab.training.train import build, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArchlabError",
+    "ArchlabWarning",
+    "audit",
+    "build",
+    "compare",
+    "judge",
+    "list_runs",
+    "load_corpus",
+    "load_run",
+    "sweep",
+    "train",
+    "variants",
+]
+
+# Imported on first use, so that `archlab --help` and `judge` do not wait for torch.
+_HOMES = {
+    "audit": "diagnostics.audit",
+    "build": "training.train",
+    "compare": "studies.compare",
+    "judge": "studies.statistics",
+    "list_runs": "training.runs",
+    "load_corpus": "data.corpus",
+    "load_run": "training.runs",
+    "sweep": "studies.sweeps",
+    "train": "training.train",
+    "variants": "training.settings",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'archlab' has no attribute {name!r}")
+    return getattr(import_module(f"archlab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,68 @@
+"""Where archlab keeps things, and how it writes them without ever leaving half a file."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from archlab.errors import ArchlabError
+
+
+def workbook_root() -> Path | None:
+    """The nearest folder, from here upwards, that holds `notebooks/` with a numbered notebook in it."""
+    here = Path.cwd()
+    return next((f for f in (here, *here.parents) if any(f.glob("notebooks/[0-9][0-9]_*.ipynb"))), None)
+
+
+def _folder(variable: str, default: str) -> Path:
+    root = workbook_root()
+    if chosen := os.environ.get(variable):
+        # Relative to the workbook, so a notebook in notebooks/ and a shell above it agree.
+        return ((root or Path.cwd()) / Path(chosen).expanduser()).resolve()
+    return (root / "data" if root else platformdirs.user_data_path("archlab")) / default
+
+
+def data_dir() -> Path:
+    return _folder("ARCHLAB_DATA", "")
+
+
+def runs_dir() -> Path:
+    return _folder("ARCHLAB_RUNS", "runs")
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Create `folder`, and report a full disk or a read-only place as the user's to mend."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ArchlabError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the whole new one, even if this process is killed."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    with writing_to(path.parent):
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def file_hash(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def json_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Networks. Nothing here knows about training, files or plots."""

@@ -1,0 +1,50 @@
+from torch import Tensor, nn
+
+from archlab.models.attention.masks import Mask
+from archlab.models.attention.softmax import SoftmaxKernel
+from archlab.models.cache import Cache
+from archlab.models.config import ModelConfig
+from archlab.models.norms import EPS
+from archlab.models.positions import Rotary
+
+
+class Attention(nn.Module):
+    """Project to heads, normalise and rotate q and k if asked, mix with the kernel, project back."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.n_heads = config.n_heads
+        self.qkv = nn.Linear(config.d_model, 3 * config.d_model, bias=config.bias)
+        self.q_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
+        self.k_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
+        rotary = config.positions == "rotary"
+        self.rotary = Rotary(config.head_dim, config.max_seq_len, config.rotary_base) if rotary else None
+        self.kernel = SoftmaxKernel(config.attention_dropout)
+        self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+
+    def heads(self, x: Tensor, context: Tensor | None = None, start: int = 0) -> tuple[Tensor, ...]:
+        """x [B, T, D] -> q, k, v as the kernel gets them, each [B, H, T or S, Dh]."""
+        q, k, v = self._project(x)
+        if context is not None:
+            _, k, v = self._project(context)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = (norm(part.to(norm.weight.dtype)) for norm, part in ((self.q_norm, q), (self.k_norm, k)))
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        # Two different sequences share no axis along which to measure an offset.
+        if self.rotary is not None and context is None:
+            q, k = self.rotary(q, start), self.rotary(k, start)
+        return q.to(v.dtype), k.to(v.dtype), v
+
+    def forward(
+        self, x: Tensor, mask: Mask, cache: Cache | None = None, *, context: Tensor | None = None
+    ) -> Tensor:
+        """[B, T, D] -> [B, T, D]. With `context` [B, S, D], keys and values come from it instead of x."""
+        if cache is None or context is not None:
+            mixed = self.kernel(*self.heads(x, context), mask)
+        else:
+            q, k, v = self.heads(x, start=cache.length)
+            mixed = self.kernel.step(q, k, v, mask, cache.slot())
+        return self.out(mixed.transpose(1, 2).flatten(2))

@@ -1,0 +1,51 @@
+"""The one transformer block."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from archlab.models.attention.layer import Attention
+from archlab.models.attention.masks import Mask
+from archlab.models.cache import Cache
+from archlab.models.config import ModelConfig
+from archlab.models.norms import make_norm
+
+
+def relu2(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu": F.relu, "relu2": relu2}
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.up = nn.Linear(config.d_model, config.ff_width, bias=config.bias)
+        self.activation = ACTIVATIONS[config.activation]
+        self.out = nn.Linear(config.ff_width, config.d_model, bias=config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(self.activation(self.up(x)))
+
+
+class Block(nn.Module):
+    """Two residual branches: attention across positions, then a feed-forward at each position."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.pre_norm = config.norm_position == "pre"
+        self.attention_norm = make_norm(config)
+        self.attention = Attention(config)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward = FeedForward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+        """[B, T, D] -> [B, T, D]."""
+        if self.pre_norm:
+            x = x + self.dropout(self.attention(self.attention_norm(x), mask, cache))
+            return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+        x = self.attention_norm(x + self.dropout(self.attention(x, mask, cache)))
+        return self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))

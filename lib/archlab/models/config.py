@@ -1,0 +1,51 @@
+"""The settings that shape a network."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from archlab.options import Options
+
+
+class ModelConfig(Options):
+    """Defaults are those of `classic`. They are part of run identity and must never change."""
+
+    d_model: int = Field(128, ge=1, description="Width of the residual stream.")
+    n_heads: int = Field(4, ge=1, description="Attention heads; must divide d_model.")
+    n_layers: int = Field(4, ge=1, le=1024, description="Blocks.")
+    d_ff: int | None = Field(None, ge=1, description="Feed-forward width; 4 * d_model if unset.")
+    max_seq_len: int = Field(64, ge=1, description="Context length, and the length trained on.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="On the embedding and each branch's output.")
+    attention_dropout: float = Field(0.0, ge=0, lt=1, description="On the attention weights.")
+    norm: Literal["rms", "layer"] = Field("rms", description="RMSNorm or LayerNorm.")
+    norm_position: Literal["pre", "post"] = Field("pre", description="Before a branch or after its sum.")
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] = Field(
+        "learned", description="How order is encoded."
+    )
+    rotary_base: float = Field(10000.0, ge=1, description="About the longest rotary wavelength, over 2π.")
+    activation: Literal["gelu", "relu", "relu2"] = Field("gelu", description="relu2 is ReLU squared.")
+    bias: bool = Field(True, description="Biases in the blocks' linear layers and in LayerNorm.")
+    tie_embeddings: bool = Field(True, description="The output head shares the token embedding.")
+    qk_norm: bool = Field(False, description="RMS-normalise each head's queries and keys.")
+    zero_init: bool = Field(False, description="Start each branch's output projection at zero.")
+    init_std: float = Field(0.02, gt=0, description="Standard deviation of the initial weights.")
+    causal: bool = Field(True, description="Hide the future. Switch off only to study a leak.")
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.n_heads
+
+    @property
+    def ff_width(self) -> int:
+        return self.d_ff or 4 * self.d_model
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.d_model % self.n_heads:
+            raise ValueError(f"d_model={self.d_model} is not divisible by n_heads={self.n_heads}")
+        if self.positions == "rotary" and self.head_dim % 2:
+            raise ValueError(
+                f"rotary positions turn pairs of features, so d_model / n_heads must be even, "
+                f"not {self.head_dim}"
+            )
+        return self

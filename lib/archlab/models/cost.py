@@ -1,0 +1,34 @@
+"""What a model costs: parameters, and floating-point operations as torch counts them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
+    """Forward FLOPs per token under each module's name ("" is the whole), at length `seq_len`.
+
+    Matrix products only, 2 for a multiply-add, and attention counts its whole T x T square.
+    """
+    from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+    def fused_on_cpu(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
+        return int(sdpa_flop_count(q, k, v))
+
+    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: fused_on_cpu}
+    ids = torch.zeros(1, seq_len, dtype=torch.long, device=next(model.parameters()).device)
+    was_training = model.training
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        model.eval()(ids)
+    model.train(was_training)
+    counts = counter.get_flop_counts().items()
+    return {name.partition(".")[2]: sum(ops.values()) / seq_len for name, ops in counts}
+
+
+def flops_per_token(model: nn.Module, seq_len: int) -> int:
+    return round(flops_by_module(model, seq_len)[""])

@@ -1,0 +1,1 @@
+"""Depth schemes: how blocks are composed into a [B, T, D] -> [B, T, D] map (one file each)."""

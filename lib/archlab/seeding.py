@@ -1,0 +1,31 @@
+"""Named random streams. Each is a pure function of its names, so none needs saving to resume."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# torch's default generators belong to the process, so threads must take turns with them.
+_TURN = threading.RLock()
+
+
+def stream_seed(*names: object) -> int:
+    return int.from_bytes(hashlib.sha256("/".join(map(str, names)).encode()).digest()[:7])
+
+
+def stream(*names: object) -> torch.Generator:
+    return torch.Generator().manual_seed(stream_seed(*names))
+
+
+@contextmanager
+def seeded(*names: object, device: torch.device | None = None) -> Iterator[None]:
+    """Point torch's default generators at a stream, and put the caller's state back afterwards."""
+    seed = stream_seed(*names)
+    kind = device.type if device else "cpu"
+    with _TURN, torch.random.fork_rng([] if kind == "cpu" else [device], device_type=kind):
+        torch.default_generator.manual_seed(seed)
+        if kind != "cpu":
+            torch.get_device_module(kind).manual_seed(seed)
+        yield

@@ -1,0 +1,22 @@
+import pytest
+from hypothesis import settings
+
+from helpers import prose
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """No test sees the user's corpora or runs, and none can download from the real catalogue."""
+    monkeypatch.setenv("ARCHLAB_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "runs"))
+    monkeypatch.setattr("archlab.data.catalogue.CATALOGUE", {})
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text(prose(), "utf-8", newline="\n")
+    return path

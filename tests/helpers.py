@@ -1,0 +1,46 @@
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+SMALL = {"d_model": 16, "n_heads": 2, "n_layers": 2, "max_seq_len": 16}
+TINY = SMALL | {"batch_size": 4, "steps": 12, "device": "cpu"}
+
+
+def prose(lines=400, seed=0):
+    """Text with something to learn: short sentences from a small grammar."""
+    pick = random.Random(seed).choice
+    who, does = ["the cat", "a dog", "my café", "Zoë"], ["sees", "likes", "follows"]
+    return "".join(f"{pick(who)} {pick(does)} {pick(who)}.\n" for _ in range(lines))
+
+
+def same_weights(a, b):
+    ours, theirs = a.state_dict(), b.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def shaken(model, seed=0):
+    """The model with no weight left at a special value such as 0 or 1."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.2 * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+def python(code, **options):
+    return subprocess.Popen([sys.executable, "-c", code], env=os.environ.copy(), **options)
+
+
+def wait_until(condition, seconds=120):
+    """The limit only stops a hung test; it is not a claim about speed."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
