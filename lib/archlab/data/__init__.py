@@ -1,0 +1,1 @@
+"""Corpora: finding, reading, tokenizing and caching text."""

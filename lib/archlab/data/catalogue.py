@@ -1,0 +1,137 @@
+"""Named corpora: where they come from and how we know they are whole."""
+
+import hashlib
+import shutil
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from archlab.data.text import TextFile
+from archlab.errors import ArchlabError
+from archlab.files import data_dir, file_hash, writing_to
+
+EMBEDDED = "embedded"
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    download: Download  # the file itself, or a zip archive that holds it
+    checksum: str | None = None  # "algorithm:digest" of an archive's member, where one is published
+
+    @property
+    def archived(self) -> bool:
+        return self.download.url.endswith(".zip")
+
+
+_GITHUB = "https://raw.githubusercontent.com"
+_SHAKESPEARE = f"{_GITHUB}/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare"
+_WIKITEXT_2 = (
+    f"{_GITHUB}/pytorch/examples/d5678bc8ac0cdd79dbd5e44d4130271018bcec4e/word_language_model/data/wikitext-2"
+)
+_WIKITEXT_2_SUMS = {
+    "train": "9e9fa1ad55b1c2c95b08e37dd8e653f638fac2c6de904b79e813611eefbc985f",
+    "valid": "f0737ed31fc1329026e95cb8b98e19c2a182c39c240ab909dc31abf2f8af58e8",
+    "test": "d790b833ef8cf03a90db7bf1271b7520b83c45ce07ba3c1a9699df81e239eca0",
+}
+_WIKITEXT_103 = Download(
+    "https://wikitext.smerity.com/wikitext-103-v1.zip",
+    "242ba0f20b329cfdf1ccc61e9e9e5b59becf189db7f7a81cd2a0e2fc31539590",
+)
+
+# One file is cut 90/5/5; three are the official train, validation and test splits.
+CATALOGUE: dict[str, list[File]] = {
+    "tinyshakespeare": [
+        File(
+            "input.txt",
+            Download(
+                f"{_SHAKESPEARE}/input.txt",
+                "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+            ),
+        )
+    ],
+    "wikitext-2": [
+        File(f"wiki.{split}.tokens", Download(f"{_WIKITEXT_2}/{split}.txt", sha256))
+        for split, sha256 in _WIKITEXT_2_SUMS.items()
+    ],
+    "wikitext-103": [
+        File("wiki.train.tokens", _WIKITEXT_103, "sha1:b7497e2dfe77e72cfef5e3dbc61b7b53712ac211"),
+        File("wiki.valid.tokens", _WIKITEXT_103),
+        File("wiki.test.tokens", _WIKITEXT_103),
+    ],
+}
+
+
+def embedded_text() -> str:
+    """The language reference that ships inside Python. It differs a little between Python versions."""
+    from pydoc_data.topics import topics
+
+    # Some topics quote others whole; a paragraph kept twice would leak into the held-out part.
+    paragraphs = (paragraph for _, text in sorted(topics.items()) for paragraph in text.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraph.strip("\n") for paragraph in paragraphs)) + "\n"
+
+
+def fetch(name: str) -> list[Path]:
+    """A catalogue corpus's files in the data folder: downloaded if missing, and checked either way."""
+    folder, files = data_dir() / name, CATALOGUE[name]
+    for file in files:
+        if not (folder / file.name).exists():
+            _download(file, files, folder)
+        _verify(file, folder)
+    return [folder / file.name for file in files]
+
+
+def _verify(file: File, folder: Path) -> None:
+    checksum = file.checksum if file.archived else f"sha256:{file.download.sha256}"
+    if checksum is None:
+        return
+    path, (algorithm, expected) = folder / file.name, checksum.split(":")
+    if file_hash(path, algorithm) == expected:
+        return
+    # The same text with Windows line ends or a byte-order mark is still the corpus.
+    digest = hashlib.new(algorithm)
+    for block in TextFile(path, tidy_end=False):
+        digest.update(block.encode())
+    if digest.hexdigest() != expected:
+        raise ArchlabError(
+            f"{path} does not match the checksum of {folder.name}; move it away to download it again, "
+            "or pass its path as the corpus to use it as your own text"
+        )
+
+
+def _download(file: File, files: list[File], folder: Path) -> None:
+    import pooch
+
+    url = file.download.url
+    missing = [other.name for other in files if not (folder / other.name).exists()]
+    advice = f"to go on without a download, put {', '.join(missing)} in {folder} or set ARCHLAB_DATA"
+    try:
+        # Nothing reaches its real name before its checksum has passed.
+        with writing_to(folder), tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
+            fetched = Path(scratch, "download")
+            try:
+                pooch.HTTPDownloader(progressbar=False, timeout=30)(url, str(fetched), None)
+            except OSError as error:
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                reason = f"HTTP {status}" if status else f"the transfer failed: {type(error).__name__}"
+                raise ArchlabError(f"could not download {url} ({reason})") from None
+            if file_hash(fetched) != file.download.sha256:
+                raise ArchlabError(f"the download from {url} fails its checksum (cut short, or another file)")
+            if not file.archived:
+                fetched.replace(folder / file.name)
+                return
+            with zipfile.ZipFile(fetched) as archive:
+                members = {PurePosixPath(member).name: member for member in archive.namelist()}
+                for name in missing:
+                    with archive.open(members[name]) as source, Path(scratch, name).open("wb") as target:
+                        shutil.copyfileobj(source, target)
+                    Path(scratch, name).replace(folder / name)
+    except ArchlabError as error:
+        raise ArchlabError(f"{error}; {advice}") from None

@@ -1,0 +1,117 @@
+"""From a name or a path to the text of three splits."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+from archlab.data import catalogue
+from archlab.data.text import TextFile
+from archlab.errors import ArchlabError, unknown, warn
+from archlab.files import file_hash, json_hash
+
+SPLITS = ("train", "valid", "test")
+MAX_BYTES = 8 << 30
+_SPLIT_WORDS = dict(train="train", valid="valid", validation="valid", val="valid", dev="valid", test="test")  # noqa: C408
+_TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tex", ".tokens", ".raw"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
+
+
+@dataclass
+class Source:
+    name: str  # for captions; never a whole path
+    origin: str  # finds the corpus again
+    fingerprint: str  # changes when any of the files does
+    parts: list[list[Iterable[str]]]  # documents: one list to cut 90/5/5, or one list a split
+
+    @cached_property
+    def _cuts(self) -> list[int]:
+        length = sum(map(len, chain(*self.parts[0])))
+        return [0, length * 90 // 100, length * 95 // 100, length]
+
+    def text(self, split: str) -> Iterator[str]:
+        index = SPLITS.index(split)
+        if len(self.parts) == len(SPLITS):
+            yield from chain(*self.parts[index])
+            return
+        start, stop = self._cuts[index : index + 2]
+        for block in chain(*self.parts[0]):
+            if stop <= 0:
+                return
+            if start < len(block):
+                yield block[max(start, 0) : stop]
+            start, stop = start - len(block), stop - len(block)
+
+
+def find_source(corpus: str | Path, encoding: str | None = None) -> Source:
+    """A catalogue name wins over a file of that name; `./name` or a Path asks for the file."""
+    if corpus == catalogue.EMBEDDED:
+        text = catalogue.embedded_text()
+        return Source(catalogue.EMBEDDED, catalogue.EMBEDDED, json_hash(text), [[[text]]])
+    try:
+        if isinstance(corpus, str) and corpus in catalogue.CATALOGUE:
+            name, origin, groups = corpus, corpus, [[path] for path in catalogue.fetch(corpus)]
+        else:
+            path = _existing(corpus)
+            name, origin, groups = path.name, str(path), _own_files(path)
+        hashes = [[file_hash(file) for file in group] for group in groups]
+    except OSError as error:
+        raise ArchlabError(f"cannot read {error.filename}: {error.strerror}") from None
+    # Official splits are kept to the character, so that counts match the published ones.
+    tidy = len(groups) == 1
+    parts: list[list[Iterable[str]]] = [[TextFile(f, encoding, tidy) for f in group] for group in groups]
+    return Source(name, origin, json_hash([hashes, encoding]), parts)
+
+
+def _existing(corpus: str | Path) -> Path:
+    path = Path(corpus).expanduser()
+    if str(corpus) and (path.is_file() or path.is_dir()):
+        return path.absolute().resolve() if path.name in ("", "..") else path.absolute()
+    if path.suffix or len(path.parts) > 1:
+        raise ArchlabError(f"no text file or folder at {path.absolute()}")
+    raise unknown("corpus", str(corpus), [catalogue.EMBEDDED, *catalogue.CATALOGUE])
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _own_files(path: Path) -> list[list[Path]]:
+    files = _text_files_in(path) if path.is_dir() else [path]
+    if _suffix(files[0]) in _TABLE_SUFFIXES:
+        raise ArchlabError(f"{path} is a table, not running text; save its text column as a .txt file")
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise ArchlabError(f"{path} holds {size / 2**30:.1f} GiB; the limit is {MAX_BYTES >> 30} GiB")
+    if len(files) >= len(SPLITS):
+        named: dict[str, list[Path]] = {split: [] for split in SPLITS}
+        for file in files:
+            words = re.findall("[a-z]+", file.relative_to(path).as_posix().lower())
+            splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+            if len(splits) == 1:
+                named[splits.pop()].append(file)
+        if all(named.values()):
+            _warn_skipped(path, sorted(set(files).difference(*named.values())), "in no one split")
+            return list(named.values())
+    return [files]
+
+
+def _text_files_in(folder: Path) -> list[Path]:
+    def visible(file: Path) -> bool:
+        return not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+
+    found = sorted((f for f in folder.rglob("*") if f.is_file() and visible(f)), key=Path.as_posix)
+    texts = [file for file in found if _suffix(file) in _TEXT_SUFFIXES]
+    if not texts:
+        raise ArchlabError(f"{folder} has no text files (looked for {', '.join(sorted(_TEXT_SUFFIXES))})")
+    _warn_skipped(
+        folder, [file for file in found if _suffix(file) not in _TEXT_SUFFIXES], "not named as text"
+    )
+    return texts
+
+
+def _warn_skipped(folder: Path, files: list[Path], reason: str) -> None:
+    if files:
+        some = ", ".join(file.name for file in files[:3]) + (", ..." if len(files) > 3 else "")
+        warn(f"left out {len(files)} file(s) of {folder.name}, {reason}: {some}")

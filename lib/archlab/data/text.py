@@ -1,0 +1,123 @@
+"""Reading a text file as people really save it, a block at a time."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, cast
+
+from archlab.errors import ArchlabError, warn
+
+BLOCK = 1 << 20
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or office document", b"{\\rtf": "rich text"}
+_CONTROL = re.compile(rb"[\x01-\x07\x0e-\x19\x1c-\x1f]")
+
+
+class TextFile:
+    """Iterates over a file's text in blocks, with `\\n` line ends and no byte-order mark.
+
+    With `tidy_end`, a file that has any text ends in exactly one newline, however its editor left it.
+    """
+
+    def __init__(self, path: Path, encoding: str | None = None, tidy_end: bool = True) -> None:
+        self.path, self._stated, self._tidy_end = path, encoding, tidy_end
+
+    def _open(self) -> IO[bytes]:
+        with self.path.open("rb") as file:
+            zipped = file.read(2) == b"\x1f\x8b"
+        return cast(IO[bytes], gzip.open(self.path)) if zipped else self.path.open("rb")
+
+    def _raw_blocks(self) -> Iterator[bytes]:
+        with self._open() as file:
+            yield from iter(lambda: file.read(BLOCK), b"")
+
+    @cached_property
+    def _encoding(self) -> str:
+        if self._stated:
+            return self._stated
+        start = next(self._raw_blocks(), b"")
+        for magic, kind in _DOCUMENTS.items():
+            if start.startswith(magic):
+                raise ArchlabError(f"{self.path} is {kind}, not plain text; save or unpack it as text first")
+        for mark, encoding in _MARKS.items():
+            if start.startswith(mark):
+                return encoding
+        if b"\0" in start or len(_CONTROL.findall(start)) > len(start) / 50:
+            raise self._binary()
+        return self._utf8_or_western()
+
+    def _utf8_or_western(self) -> str:
+        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        high = stray = in_runs = 0
+        line, first_bad_line = 1, 0
+        for raw in self._raw_blocks():
+            if not raw.isascii() or decoder.getstate()[0]:
+                text = decoder.decode(raw)
+                high += len(text) - len(text.encode("ascii", "ignore"))
+                for run in re.finditer("[\udc80-\udcff]+", text):
+                    first_bad_line = first_bad_line or line + text.count("\n", 0, run.start())
+                    stray += len(run[0])
+                    in_runs += len(run[0]) * (len(run[0]) > 2)
+            line += raw.count(b"\n")
+        if not stray and not (high and decoder.getstate()[0]):
+            return "cp1252" if decoder.getstate()[0] else "utf-8"
+        # Western text has lone accents among ASCII. Long runs mean another script's code page,
+        # and many well-formed sequences mean UTF-8 with damage in it.
+        if stray < 0.95 * high or in_runs > 0.2 * stray:
+            raise ArchlabError(
+                f"{self.path} is not valid UTF-8 at line {first_bad_line or line} and does not look like "
+                "Windows-1252; save it as UTF-8, or name its encoding (for example encoding='cp1251')"
+            )
+        warn(f"{self.path.name} is not UTF-8, so it was read as Windows-1252; set `encoding` if it is not")
+        return "cp1252"
+
+    def _binary(self) -> ArchlabError:
+        return ArchlabError(
+            f"{self.path} is a binary file, not text (if it is UTF-16 with no byte-order mark, "
+            "set encoding='utf-16-le')"
+        )
+
+    def _decoded(self) -> Iterator[str]:
+        try:
+            with self._open() as raw, io.TextIOWrapper(raw, self._encoding) as file:
+                block = file.read(BLOCK).removeprefix("\ufeff")
+                while block:
+                    if "\0" in block:
+                        raise self._binary()
+                    yield block
+                    block = file.read(BLOCK)
+        except UnicodeError as error:
+            reason = getattr(error, "reason", error)
+            raise ArchlabError(
+                f"{self.path} is not valid {self._encoding} ({reason}); save it as UTF-8 or set `encoding`"
+            ) from None
+        except LookupError:
+            raise ArchlabError(f"unknown text encoding {self._stated!r}") from None
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ArchlabError(f"cannot read {self.path}: {reason}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        if not self._tidy_end:
+            yield from self._decoded()
+            return
+        held, any_text = "", False
+        for block in self._decoded():
+            if body := block.rstrip("\n"):
+                yield held + body
+                held, any_text = "", True
+            held += block[len(body) :]
+        if any_text:
+            yield "\n"

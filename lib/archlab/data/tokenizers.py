@@ -1,0 +1,181 @@
+"""Character, byte, word and BPE tokenizers. Each is fitted on training text and saved as JSON."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import tokenizers
+
+from archlab.errors import ArchlabError
+
+EOS, UNK = "<eos>", "<unk>"
+REPLACEMENT = "\ufffd"
+
+
+class Tokenizer(ABC):
+    kind: ClassVar[str]
+    vocab_size: int
+    unknown: int | None = None  # the id that stands for anything unseen in training
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, text: Iterable[str], vocab_size: int | None) -> Self: ...
+
+    @abstractmethod
+    def encode(self, text: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def admitting(self, held_out: Iterable[str]) -> Self:
+        """This tokenizer, able to encode `held_out` without having learned from it."""
+        return self
+
+    def to_json(self) -> bytes:
+        return json.dumps({"kind": self.kind, "state": self.state}).encode()
+
+    @staticmethod
+    def from_json(content: bytes) -> "Tokenizer":
+        stored = json.loads(content)
+        return TOKENIZERS[stored["kind"]](stored["state"])
+
+
+class CharTokenizer(Tokenizer):
+    kind = "char"
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        super().__init__(state)
+        self._symbols = state["characters"] + REPLACEMENT * state["unknown"]
+        self.vocab_size = len(self._symbols)
+        self.unknown = self.vocab_size - 1 if state["unknown"] else None
+        codes = [ord(character) for character in state["characters"]]
+        self._ids = np.full(max(codes, default=0) + 2, -1 if self.unknown is None else self.unknown, np.int32)
+        self._ids[codes] = np.arange(len(codes))
+
+    @classmethod
+    def fit(cls, text: Iterable[str], vocab_size: int | None) -> Self:
+        seen: set[str] = set()
+        for block in text:
+            seen.update(block)
+        return cls({"characters": "".join(sorted(seen)), "unknown": False})
+
+    def admitting(self, held_out: Iterable[str]) -> Self:
+        known = set(self.state["characters"])
+        return type(self)(self.state | {"unknown": not all(map(known.issuperset, held_out))})
+
+    def encode(self, text: str) -> np.ndarray:
+        ids = self._ids.take(np.frombuffer(text.encode("utf-32-le"), "<u4"), mode="clip")
+        if (ids < 0).any():
+            unseen = "".join(sorted(set(text) - set(self._symbols)))
+            raise ArchlabError(f"the characters {unseen!r} never occur in this model's training text")
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self._symbols[i] for i in ids)
+
+
+class ByteTokenizer(Tokenizer):
+    kind = "byte"
+    vocab_size = 256
+
+    @classmethod
+    def fit(cls, text: Iterable[str], vocab_size: int | None) -> Self:
+        return cls(None)
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+
+class WordTokenizer(Tokenizer):
+    """Words between white space, and <eos> for each line end: WikiText's convention."""
+
+    kind = "word"
+    unknown = 1
+
+    def __init__(self, state: list[str]) -> None:
+        super().__init__(state)
+        self.vocab_size = len(state)
+        self._ids = {word: i for i, word in enumerate(state)}
+
+    @staticmethod
+    def _words(text: str) -> list[str]:
+        return text.replace("\n", f" {EOS} ").split()
+
+    @classmethod
+    def fit(cls, text: Iterable[str], vocab_size: int | None) -> Self:
+        counts: Counter[str] = Counter()
+        for block in text:
+            counts.update(cls._words(block))
+        words = sorted(counts.keys() - {EOS, UNK}, key=lambda word: (-counts[word], word))
+        return cls([EOS, UNK, *words][:vocab_size])
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array([self._ids.get(word, self.unknown) for word in self._words(text)], np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return re.sub(" ?\n ?", "\n", " ".join(self.state[i] if i else "\n" for i in ids))
+
+
+class BpeTokenizer(Tokenizer):
+    """Byte-level byte-pair encoding, so any text survives the round trip."""
+
+    kind = "bpe"
+    DEFAULT_SIZE = 4096
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        super().__init__(state)
+        self._model = tokenizers.Tokenizer.from_str(json.dumps(state))
+        self.vocab_size = self._model.get_vocab_size()
+
+    @classmethod
+    def fit(cls, text: Iterable[str], vocab_size: int | None) -> Self:
+        model = tokenizers.Tokenizer(tokenizers.models.BPE())
+        model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        model.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size or cls.DEFAULT_SIZE,
+            min_frequency=2,
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        model.train_from_iterator(text, trainer)
+        return cls(json.loads(model.to_str()))
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self._model.encode(text).ids, np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._model.decode(list(ids)))
+
+
+TOKENIZERS: dict[str, type[Tokenizer]] = {
+    tokenizer.kind: tokenizer for tokenizer in (CharTokenizer, ByteTokenizer, WordTokenizer, BpeTokenizer)
+}
+_PIECE = 1 << 16
+_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+def in_whole_words(text: Iterable[str]) -> Iterator[str]:
+    """Cut text again where words end, so encoding piece by piece equals encoding it all at once."""
+    held = ""
+    for block in text:
+        held += block
+        start = 0
+        while len(held) - start > _PIECE:
+            found = _LAST_WORD_END.match(held, start, start + _PIECE)
+            stop = found.end() if found else start + _PIECE
+            yield held[start:stop]
+            start = stop
+        held = held[start:]
+    if held:
+        yield held
