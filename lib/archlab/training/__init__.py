@@ -1,0 +1,1 @@
+"""One training loop, and the store that keeps its runs."""

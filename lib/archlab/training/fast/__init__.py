@@ -1,0 +1,39 @@
+"""The fast path: quicker forms of stock PyTorch operations, swapped in while training.
+
+Models call only stock operations, which are therefore the naive twin of each form here. The swap
+is by function, so a user's layer gains from it exactly as the baseline does.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from archlab.training.fast import attention, linear, loss, norm
+
+# Each returns None for a call that it does not improve on.
+_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.linear: linear.linear,
+    F.linear_cross_entropy: loss.linear_cross_entropy,
+    F.rms_norm: norm.rms_norm,
+    F.scaled_dot_product_attention: attention.attention,
+}
+
+
+class _FastForms(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (form := _FORMS.get(func)) and (result := form(*args, **kwargs)) is not None:
+            return result
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def computing(device: torch.device, precision: str = "fp32", fast: bool = True) -> Iterator[None]:
+    """Run forward passes at `precision`, on the fast path or the plain one."""
+    autocast = torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+    with autocast, _FastForms() if fast else nullcontext():
+        yield

@@ -1,0 +1,44 @@
+"""Attention in bf16 on the CPU, where torch's fused kernel is slower than its own fp32 one."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_LONGEST = 256  # written-out scores take T² memory, so longer inputs go to the fused fp32 kernel
+
+
+@lru_cache(maxsize=8)
+def _future(n_queries: int, n_keys: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((n_queries, n_keys), -torch.inf, dtype=torch.bfloat16).triu(1)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    **rest: Any,
+) -> Tensor | None:
+    if not (query.is_cpu and torch.is_autocast_enabled("cpu")) or query.dtype == torch.float64:
+        return None
+    n_queries, n_keys = query.shape[-2], key.shape[-2]
+    alike = query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    if attn_mask is None and alike and n_keys <= _LONGEST:
+        q, k, v = (part.flatten(0, -3) for part in (query, key, value))
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        scores = torch.baddbmm(_future(n_queries, n_keys), q, k.mT, beta=int(is_causal), alpha=scale)
+        return torch.bmm(F.dropout(scores.softmax(-1), dropout_p), v).unflatten(0, query.shape[:-2])
+    if attn_mask is not None and attn_mask.is_floating_point():
+        attn_mask = attn_mask.float()
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(
+            query.float(), key.float(), value.float(), attn_mask, dropout_p, is_causal, scale=scale, **rest
+        ).bfloat16()

@@ -1,0 +1,132 @@
+"""What this machine can do: device, precision, matrix library and memory."""
+
+import ctypes
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from archlab.errors import ArchlabError
+from archlab.models.config import ModelConfig
+from archlab.training.settings import Settings
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise ArchlabError(f"device={name!r}: should be auto, cpu, cuda, cuda:N or mps")
+    device = torch.device(name)
+    if (device.index or 0) >= torch.get_device_module(device).device_count():
+        raise ArchlabError(f"device={name!r} is not available on this machine")
+    return device
+
+
+@cache
+def _cpu() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities())
+
+
+def native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is many times slower than fp32, so only real instructions count."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    has_instructions = bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+    return device.type == "cpu" and has_instructions and torch.backends.mkldnn.is_available()
+
+
+@cache
+def prefers_onednn() -> bool:
+    """torch's default fp32 library, MKL, does not use AVX-512 on AMD processors; oneDNN does."""
+    amd = "AMD" in str(_cpu().get("cpu_name"))
+    return amd and bool(_cpu().get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+
+def survey(device_name: str = "auto") -> dict[str, Any]:
+    """This machine as plain data: recorded with a run, and asked of each worker of a cluster."""
+    device = pick_device(device_name)
+    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu().get("cpu_name")
+    return {
+        "device": str(device),
+        "processor": processor or platform.machine(),
+        "native_bf16": native_bf16(device),
+        "fp32_matmul": "onednn" if device.type == "cpu" and prefers_onednn() else "default",
+        "threads": torch.get_num_threads(),
+    }
+
+
+def settle(settings: Settings, machines: Sequence[dict[str, Any]]) -> Settings:
+    """Replace each `auto` with the one choice that suits all of `machines`."""
+    devices = sorted({machine["device"] for machine in machines})
+    if len(devices) > 1:
+        raise ArchlabError(f"the workers mix {' and '.join(devices)}; set `device` to one they all have")
+    precision = settings.precision
+    if precision == "auto":
+        precision = "bf16" if all(machine["native_bf16"] for machine in machines) else "fp32"
+    return settings.model_copy(update={"device": devices[0], "precision": precision})
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(count, max(before, psutil.cpu_count() or 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse a step's buffers instead of returning them and faulting them in again.
+
+    This lasts for the process, changes no result, and holds at most 256 MiB that is not in use.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
+def memory_needed(config: ModelConfig, vocab_size: int, tokens: int = 0) -> int:
+    """A lower bound in bytes: of the weights alone, or of training on `tokens` at a time."""
+    d, ff = config.d_model, config.ff_width
+    tables = vocab_size * (2 - config.tie_embeddings) + config.max_seq_len * (config.positions == "learned")
+    weights = config.n_layers * (4 * d * d + 2 * d * ff) + tables * d
+    rotations = config.n_layers * config.max_seq_len * config.head_dim * (config.positions == "rotary")
+    # Training keeps a gradient and at least one optimizer moment beside each weight.
+    return 4 * (weights * (3 if tokens else 1) + rotations) + 2 * tokens * config.n_layers * (12 * d + 2 * ff)
+
+
+def memory_available(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+_SHRINK = "lower d_model, n_layers, max_seq_len or batch_size (grad_accum keeps the effective batch)"
+
+
+@contextmanager
+def within_memory(needed: int, device: torch.device) -> Iterator[None]:
+    """Refuse at once what cannot fit, and explain it if something that might have fitted does not."""
+    if needed > (available := memory_available(device)):
+        raise ArchlabError(
+            f"this model needs at least {needed / 2**30:,.1f} GiB of memory and {device} has "
+            f"{available / 2**30:,.1f} GiB; {_SHRINK}"
+        )
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory|bad_alloc", str(error)):
+            raise ArchlabError(f"ran out of memory on {device}; {_SHRINK}") from None
+        raise

@@ -1,0 +1,60 @@
+"""Muon (Jordan et al., kellerjordan.github.io/posts/muon): momentum, then orthogonalise the update.
+
+`torch.optim.Muon` takes one matrix at a time and always uses bf16. This one takes all matrices
+of a shape together, in the run's precision, and is tested equal to it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+_QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """[N, R, C] with R <= C -> the same with singular values near 1, by Newton-Schulz iteration."""
+    a, b, c = _QUINTIC
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(
+        self,
+        params: Iterable[nn.Parameter],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if not (state := self.state[weight]):
+                    state["momentum"] = torch.zeros_like(weight)
+                velocity = state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
+                update = weight.grad.lerp(velocity, group["momentum"]).to(self.dtype)  # Nesterov
+                by_shape[tuple(sorted(weight.shape))].append((weight, _wide(update, weight)))
+            for pairs in by_shape.values():
+                updates = orthogonalise(torch.stack([update for _, update in pairs]))
+                for (weight, _), update in zip(pairs, updates, strict=True):
+                    if group["weight_decay"]:
+                        weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    stretch = max(1.0, weight.shape[0] / weight.shape[1]) ** 0.5
+                    weight.add_(_wide(update, weight), alpha=-group["lr"] * stretch)
+
+
+def _wide(update: Tensor, weight: Tensor) -> Tensor:
+    return update.T if weight.shape[0] > weight.shape[1] else update

@@ -1,0 +1,161 @@
+"""Reading stored runs."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+
+from archlab.data.corpus import Corpus, load_corpus
+from archlab.data.tokenizers import Tokenizer
+from archlab.errors import ArchlabError, warn
+from archlab.files import runs_dir
+from archlab.models.generation import Sampling, continue_text
+from archlab.models.language_model import LanguageModel
+from archlab.training import store
+from archlab.training.hardware import pick_device
+from archlab.training.language import LanguageTask
+from archlab.training.settings import Settings, describe
+
+_SCORES = ("loss", "perplexity", "bits_per_byte")
+
+
+class Run:
+    """A stored run. Weights, history and tokenizer are read when first asked for."""
+
+    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+        self.path, self._record, self._folder = path, record, store.RunFolder(path)
+        self.id: str = record["id"]
+        self.variant: str = record["variant"]
+        self.status: str = record["status"]  # finished, diverged or unfinished
+        self.step: int = record["step"]
+        self.corpus: str = record["corpus"]["name"]
+        self.settings: dict[str, Any] = dict(record["settings"])
+        self.hardware: dict[str, Any] = dict(record["hardware"])
+        self.parameters: int = record.get("parameters", 0)
+        self.flops_per_token: int = record.get("flops_per_token", 0)
+        self.train_seconds: float = record.get("train_seconds", 0.0)
+        self.problem: str | None = record.get("problem")  # why it diverged
+        scores = record.get("scores", {}).get("valid", {})
+        self.val_loss, self.perplexity, self.bits_per_byte = (scores.get(name, math.nan) for name in _SCORES)
+
+    def _checkpoint(self) -> tuple[store.State, list[dict[str, float]]] | None:
+        checkpoint = self._folder.load_checkpoint()
+        if checkpoint is None and (record := self._folder.complete()):
+            self._record = record  # it has ended since it was opened
+        return checkpoint
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """One row a step: step, loss, lr, grad_norm, seconds, and val_loss where it was estimated."""
+        checkpoint = self._checkpoint() if self.status == "unfinished" else None
+        rows = checkpoint[1] if checkpoint else []
+        if self._record["status"] != "unfinished":
+            rows = store.parse_history(self._folder.checked(store.HISTORY, self._record).read_bytes())
+        usual = pd.DataFrame(columns=["step", "loss", "lr", "grad_norm", "seconds"])
+        return pd.DataFrame(rows) if rows else usual
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_json(self._folder.checked(store.TOKENIZER, self._record).read_bytes())
+
+    @cached_property
+    def model(self) -> LanguageModel:
+        """On the CPU, in eval mode. Of an unfinished run, the latest checkpoint."""
+        model = LanguageModel(Settings.read(self.settings).model, self._record["corpus"]["vocab_size"])
+        checkpoint = self._checkpoint() if self.status == "unfinished" else None
+        if checkpoint:
+            model.load_state_dict(checkpoint[0]["model"])
+        elif self._record["status"] == "unfinished":
+            raise ArchlabError(
+                f"run {self.id} has saved no weights yet; train the same settings to resume it"
+            )
+        else:
+            safetensors.torch.load_model(model, self._folder.checked(store.WEIGHTS, self._record))
+        return model.eval()
+
+    def generate(
+        self, prompt: str = "", max_new_tokens: int = 200, *, stop: str | Sequence[str] = (), **sampling: Any
+    ) -> str:
+        """The prompt and its continuation, cut before the first `stop` string.
+
+        `sampling` is any of temperature (0 is greedy), top_k, top_p, seed and cache.
+        """
+        options = Sampling.read({"max_new_tokens": max_new_tokens, **sampling})
+        return prompt + continue_text(self.model, self.tokenizer, prompt, options, stop)
+
+    def evaluate(self, split: str = "valid", corpus: Corpus | None = None) -> dict[str, float]:
+        """loss, perplexity, bits_per_byte and tokens over a whole split. Worked out once, then stored.
+
+        Pass `corpus` if the run's files have moved since it was trained.
+        """
+        if self.status != "finished":
+            raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
+        if not self.has_score(split):
+            settings, stored = Settings.read(self.settings), self._record["corpus"]
+            corpus = corpus or load_corpus(
+                stored["origin"],
+                settings.tokenizer,
+                vocab_size=settings.vocab_size,
+                encoding=settings.encoding,
+            )
+            if corpus.hash != stored["hash"]:
+                raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
+            model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model
+            device = pick_device("cpu" if settings.device == "cpu" else "auto")
+            scores = LanguageTask(corpus, settings).score(model.to(device), split)
+            with self._folder.lock():
+                self._record = self._folder.record() or self._record
+                self._record["scores"][split] = scores
+                self._folder.write_record(self._record)
+        return dict(self._record["scores"][split])
+
+    def has_score(self, split: str) -> bool:
+        return split in self._record.get("scores", {})
+
+    def summary(self) -> dict[str, Any]:
+        """One row of `list_runs`."""
+        names = ["id", "variant", "corpus", "status", "step", "val_loss", "perplexity", "bits_per_byte"]
+        names += ["parameters", "flops_per_token", "train_seconds"]
+        return {name: getattr(self, name) for name in names} | {
+            "changes": describe(self.variant, self.settings),
+            "created": self._record.get("created", ""),
+        }
+
+    def __repr__(self) -> str:
+        outcome = f"validation loss {self.val_loss:.3f}" if self.status == "finished" else self.status
+        return f"Run({self.id}: {self.variant} on {self.corpus}, step {self.step}, {outcome})"
+
+
+def _stored_ids() -> list[str]:
+    folders = (path.parent.name for path in runs_dir().glob(f"*/{store.RECORD}"))
+    return sorted(filter(store.RUN_ID.fullmatch, folders))
+
+
+def load_run(run_id: str | os.PathLike[str]) -> Run:
+    """Open a run by its id, the start of its id, or the path of its folder."""
+    matches = [stored for stored in _stored_ids() if isinstance(run_id, str) and stored.startswith(run_id)]
+    if len(matches) > 1:
+        raise ArchlabError(f"{len(matches)} runs have ids that start with {run_id!r}; give more of the id")
+    path = runs_dir() / matches[0] if matches else Path(run_id).expanduser().absolute()
+    record = store.RunFolder(path).record() if path.is_dir() else None
+    if record is None:
+        raise ArchlabError(f"no run {str(run_id)!r} in {runs_dir()}; `archlab runs` lists them")
+    return Run(path, record)
+
+
+def list_runs() -> pd.DataFrame:
+    """One row for each stored run, oldest first. An unreadable one is reported and passed over."""
+    rows = []
+    for run_id in _stored_ids():
+        try:
+            rows.append(load_run(runs_dir() / run_id).summary())
+        except ArchlabError as error:
+            warn(str(error))
+    if not rows:
+        return pd.DataFrame(columns=["id", "variant", "corpus", "status", "changes", "created"])
+    return pd.DataFrame(rows).sort_values("created", kind="stable", ignore_index=True)

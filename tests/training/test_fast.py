@@ -1,0 +1,122 @@
+"""Each fast form against the stock operation that it stands in for, in value and in gradient."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import archlab
+from archlab.training.fast import computing, linear, loss
+from archlab.training.muon import Muon
+from helpers import TINY, shaken
+
+CPU = torch.device("cpu")
+TOLERANCE = {"fp32": 2e-5, "bf16": 2e-2}
+
+
+@pytest.fixture(autouse=True)
+def every_form_on_any_processor(monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(linear, "_WORTH_IT", 1)
+    monkeypatch.setattr(loss, "_SMALL_VOCABULARY", 10)
+    monkeypatch.setattr(loss, "_CPU_CHUNK_BYTES", 1)
+
+
+def tensors(seed, *shapes):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
+
+
+def assert_agrees(operation, inputs, precision, took=""):
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    expected = operation(*wide)
+    with computing(CPU, precision):
+        actual = operation(*inputs)
+    assert took in type(actual.grad_fn).__name__
+    push = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (
+        torch.autograd.grad((y * push).sum(), xs) for y, xs in ((actual, inputs), (expected, wide))
+    )
+    for one, other in zip((actual, *ours), (expected, *theirs), strict=True):
+        assert (one - other).norm() <= TOLERANCE[precision] * (other.norm() + 1)
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 40), st.booleans())
+def test_linear(rows, inner, outer, bias):
+    assert_agrees(F.linear, tensors(rows, (2, rows, inner), (outer, inner), (outer,))[: 2 + bias], "fp32")
+
+
+@given(st.integers(1, 9), st.integers(2, 40))
+def test_rms_norm(rows, width):
+    inputs = tensors(rows, (2, rows, width), (width,))
+    assert_agrees(
+        lambda x, gain: F.rms_norm(x.transpose(0, 1), (width,), gain, 1e-5), inputs, "fp32", "_RmsNorm"
+    )
+
+
+@pytest.mark.parametrize("length", [1, 7, 64, 300])
+@pytest.mark.parametrize("how", ["causal", "open", "masked"])
+def test_attention(length, how):
+    visible = torch.ones(length, length, dtype=torch.bool).triu()
+    options = {"causal": {"is_causal": True}, "open": {"scale": 0.2}, "masked": {"attn_mask": visible}}[how]
+    inputs = tensors(length, *[(2, 2, length, 8)] * 3)
+    assert_agrees(lambda *qkv: F.scaled_dot_product_attention(*qkv, **options), inputs, "bf16")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@given(rows=st.integers(1, 200), vocabulary=st.integers(11, 140))
+def test_chunked_loss(precision, rows, vocabulary):
+    target = torch.randint(vocabulary, (rows,), generator=torch.Generator().manual_seed(rows))
+    inputs = tensors(rows, (rows, 8), (vocabulary, 8))
+    assert_agrees(
+        lambda x, weight: F.linear_cross_entropy(x, weight, target), inputs, precision, "_ChunkedLoss"
+    )
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"reduction": "sum"}, {"ignore_index": 3}, {}])
+def test_loss_options_that_the_chunked_form_lacks_go_to_torch(options):
+    target = torch.tensor([3, 1, 4, 3 if options else -100])
+    assert_agrees(
+        lambda *xw: F.linear_cross_entropy(*xw, target, **options), tensors(0, (4, 8), (20, 8)), "fp32"
+    )
+
+
+@pytest.mark.parametrize("variant", archlab.variants())
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_whole_models_gradient(variant, precision):
+    model = shaken(archlab.build(variant, vocab_size=50, **TINY))
+    ids, targets = torch.randint(50, (2, 8, 16), generator=torch.Generator().manual_seed(0))
+    plain = F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
+    with computing(CPU, precision):
+        fast = model.loss(ids, targets)
+    one, other = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(x, model.parameters())]) for x in (fast, plain)
+    )
+    assert fast.item() == pytest.approx(plain.item(), rel=TOLERANCE[precision])
+    assert (one - other).norm() <= 3 * TOLERANCE[precision] * other.norm()
+
+
+@pytest.mark.parametrize("variant", archlab.variants())
+def test_the_fast_path_trains_like_the_plain_one(text, variant):
+    def losses(**how):
+        return archlab.train(variant, text, **TINY | {"steps": 30}, **how).history.loss
+
+    plain = losses(precision="fp32", fast=False)
+    assert plain.iloc[-1] < plain.iloc[0] - 0.2
+    assert (losses(precision="fp32") - plain).abs().max() < 2e-3
+    assert (losses(precision="bf16") - plain).abs().mean() < 2e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_batched_muon_equals_torchs(dtype):
+    shapes = [(24, 8), (8, 24), (8, 8), (24, 8)]
+    start, ours, theirs = (tensors(0, *shapes) for _ in range(3))
+    optimizers = Muon(ours, 0.02, 0.9, 0.1, dtype), torch.optim.Muon(theirs, 0.02, 0.1, 0.9)
+    for step in range(4):
+        for weights, optimizer in zip((ours, theirs), optimizers, strict=True):
+            for weight, gradient in zip(weights, tensors(step + 1, *shapes), strict=True):
+                weight.grad = gradient.detach()
+            optimizer.step()
+    for began, one, other in zip(start, ours, theirs, strict=True):
+        assert (one - other).norm() < 0.03 * (other - began).norm()  # torch's own rounding is bf16's
