@@ -1,0 +1,1 @@
+"""Measurements of a model: a module in, a tidy DataFrame out."""

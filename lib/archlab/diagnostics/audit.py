@@ -1,0 +1,181 @@
+"""The audit: is a model causal, and does all of it learn?"""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from archlab.diagnostics import leaks
+from archlab.diagnostics.probe import Path, Probe, change
+from archlab.errors import ArchlabError
+from archlab.options import Options
+from archlab.seeding import stream
+from archlab.training.hardware import native_bf16
+
+_LEARNING_STEPS = 6  # each step can open one more zero-initialised layer to the gradient
+_NEGLIGIBLE = 1e-3
+_FAR_FROM_UNIFORM = 1.0  # nats
+Finding = tuple[str, str, float, str]  # check, status, value, detail
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    checks: pd.DataFrame  # check, status (pass, warn or fail), value, detail
+
+    @property
+    def passed(self) -> bool:
+        """No check failed. Warnings are in `findings` too, but do not fail a model."""
+        return not (self.checks.status == "fail").any()
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        return self.checks[self.checks.status != "pass"].reset_index(drop=True)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        rows = self.checks.to_dict("records")
+        lines = [f"  {row['status']:4}  {row['check']:12}  {row['detail']}" for row in rows]
+        return "\n".join(["Audit passed" if self.passed else "Audit FAILED", *lines])
+
+
+class _Request(Options):
+    vocab_size: int = Field(ge=2)
+    seq_len: int = Field(ge=2)
+    seed: int = Field(ge=0)
+
+
+def audit(
+    model: nn.Module, vocab_size: int | None = None, seq_len: int | None = None, *, seed: int = 0
+) -> Report:
+    """Check any [B, T] -> [B, T, V] module. It works on copies, so `model` is left as it was.
+
+    archlab's own models know their `vocab_size` and `seq_len`; give both for any other.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArchlabError(f"audit takes an nn.Module, such as build() returns, not a {type(model).__name__}")
+    vocab_size = getattr(model, "vocab_size", None) if vocab_size is None else vocab_size
+    seq_len = getattr(getattr(model, "config", None), "max_seq_len", None) if seq_len is None else seq_len
+    asked = _Request.read({"vocab_size": vocab_size, "seq_len": seq_len, "seed": seed})
+    with torch.inference_mode(False), torch.enable_grad():
+        findings = _run_checks(model, asked.vocab_size, asked.seq_len, asked.seed)
+    return Report(pd.DataFrame(findings, columns=["check", "status", "value", "detail"]))
+
+
+def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> list[Finding]:
+    given = Probe(model, vocab_size, seed)
+    shaken = Probe(model, vocab_size, seed).perturb(stream(seed, "perturbation"))
+    probes = {"perturbed": shaken, "given": given}
+    ids = leaks.random_ids(vocab_size, length, stream(seed, "tokens"))
+    paths = [Path(), Path(training=True, gradients=True)]
+    for path in paths:
+        if not given.logits(ids, path).isfinite().all():
+            return [
+                ("finite", "fail", math.nan, f"the logits are not finite ({path}), so no more was checked")
+            ]
+        if (noise := change(given.logits(ids, path), given.logits(ids, path))) > 1e-4:
+            detail = f"the same input and seed give other logits ({path}), so a leak cannot be ruled out"
+            return [("repeatable", "fail", noise, detail)]
+    if not all(shaken.logits(ids, path).isfinite().all() for path in paths):
+        return [("finite", "fail", math.nan, "the logits are not finite once the weights are perturbed")]
+    others = [Path(gradients=True), Path(training=True), Path(fast=True), Path(True, True, fast=True)]
+    others += [Path(True, True, "bf16", fast=True)] if native_bf16(given.device) else []
+    paths += [path for path in others if given.runs(ids, path)]
+    # An odd, shorter length leaves a chunk part-filled, and may take another branch.
+    short = (length * 2 // 3) | 1
+    lengths = [length] + [short] * (2 < short < length and given.runs(ids[:, :short], paths[0]))
+    results = {
+        "causal": leaks.future_leak(probes, paths, lengths),
+        "batch": leaks.batch_leak(probes, paths, lengths),
+        "cache": leaks.cache_gap(shaken, length),
+    }
+    findings = [(name, "fail" if found[0] else "pass", *found) for name, found in results.items() if found]
+    return [*findings, _initial_loss(given, ids), _attention(shaken, ids), *_learning(given, ids)]
+
+
+def _loss(logits: Tensor, ids: Tensor) -> Tensor:
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten().to(logits.device))
+
+
+def _initial_loss(probe: Probe, ids: Tensor) -> Finding:
+    logits = probe.logits(ids, Path())
+    loss, uniform = float(_loss(logits, ids)), math.log(logits.shape[-1])
+    detail = f"{loss:.2f} on random tokens, against ln V = {uniform:.2f}"
+    if abs(loss - uniform) > _FAR_FROM_UNIFORM:
+        return (
+            "initial loss",
+            "warn",
+            loss,
+            f"{detail}: usual once trained, otherwise check the initialisation",
+        )
+    return "initial loss", "pass", loss, detail
+
+
+def _attention(probe: Probe, ids: Tensor) -> Finding:
+    """Earlier tokens must reach later logits, and each layer named as attention must put something out."""
+    faint = []
+
+    def watch(name: str) -> Any:
+        def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
+            output = output[0] if isinstance(output, tuple) else output
+            if inputs and all(isinstance(t, Tensor) and t.is_floating_point() for t in (inputs[0], output)):
+                # Spread about the mean, so that an output bias does not count as a signal.
+                given, made = (t.flatten(0, -2).float().std(0).mean() for t in (inputs[0], output))
+                faint.extend([name] * bool(made < _NEGLIGIBLE * given))
+
+        return hook
+
+    layers = probe.model.named_modules()
+    named = [
+        (name, layer) for name, layer in layers if re.search("attention|attn", type(layer).__name__, re.I)
+    ]
+    hooks = [layer.register_forward_hook(watch(name)) for name, layer in named]
+    before = probe.logits(ids, Path(gradients=True))  # torch's no-gradient shortcut would skip the hooks
+    for hook in hooks:
+        hook.remove()
+    other = leaks.altered(ids, (..., slice(-1)), probe.vocab_size, stream(probe.seed, "context"))
+    reach = change(before[:, -1], probe.logits(other, Path(gradients=True))[:, -1])
+    if faint:
+        return "attention", "warn", reach, f"the output of {_some(faint)} is negligible"
+    if reach < _NEGLIGIBLE:
+        return "attention", "warn", reach, "earlier tokens have a negligible effect on the last logits"
+    return "attention", "pass", reach, "earlier tokens reach later logits"
+
+
+def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
+    """A few Adam steps from the weights as given, with no decay that could move a dead one."""
+    model = probe.model.float()  # in a half-precision weight, a small step would round away
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    start = {name: weight.detach().clone() for name, weight in trainable.items()}
+    if not trainable:
+        return [("learning", "warn", 0.0, "the model has no trainable parameters")]
+    optimizer = torch.optim.Adam(trainable.values(), lr=1e-3, eps=1e-16)
+    for step in range(_LEARNING_STEPS):
+        ids = leaks.random_ids(probe.vocab_size, ids.shape[1], stream(probe.seed, "learning", step))
+        optimizer.zero_grad()
+        probe.seed += 1  # other dropout on each step
+        loss = _loss(probe.logits(ids, Path(training=True, gradients=True)), ids)
+        if loss.requires_grad:
+            loss.backward()
+        gradients = {name: weight.grad for name, weight in trainable.items() if weight.grad is not None}
+        for name, gradient in gradients.items():
+            trainable[name].grad = gradients[name] = gradient.to_dense()
+        if broken := [name for name, gradient in gradients.items() if not gradient.isfinite().all()]:
+            return [("finite", "fail", len(broken), f"the gradient of {_some(broken)} is not finite")]
+        optimizer.step()
+    finite: Finding = ("finite", "pass", 0.0, "logits and gradients are finite")
+    if stuck := [name for name, weight in trainable.items() if weight.numel() and weight.equal(start[name])]:
+        detail = f"{_some(stuck)} did not move in {_LEARNING_STEPS} steps (if meant, set requires_grad=False)"
+        return [finite, ("learning", "fail", len(stuck), detail)]
+    return [finite, ("learning", "pass", 0.0, f"all {len(trainable)} parameter tensors move")]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,108 @@
+"""Does a model see what it must not: later tokens, or other rows of the batch?
+
+These checks change the input and watch the output, so they also find leaks that carry no gradient.
+"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from archlab.diagnostics.probe import Path, Probe, change
+from archlab.models.cache import Cache
+from archlab.models.language_model import LanguageModel
+from archlab.seeding import stream
+
+ROWS = 2
+_EVERY_CUT_UP_TO, _SAMPLED_CUTS = 256, 6
+Result = tuple[float, str]  # the change that was seen (0 for none), and where
+
+
+def random_ids(vocab_size: int, length: int, generator: torch.Generator) -> Tensor:
+    return torch.randint(vocab_size, (ROWS, length), generator=generator)
+
+
+def altered(
+    ids: Tensor, where: object, vocab_size: int, generator: torch.Generator, flat: bool = False
+) -> Tensor:
+    """`ids` with each token at `where` made another. `flat` repeats one token, which moves a maximum."""
+    other = (ids + torch.randint(1, vocab_size, ids.shape, generator=generator)) % vocab_size
+    if flat:
+        token = int(other[0, -1])
+        other = torch.where(ids == token, other, token)
+    result = ids.clone()
+    result[where] = other[where]  # type: ignore[index]
+    return result
+
+
+def _cuts(length: int, count: int, generator: torch.Generator) -> list[int]:
+    drawn = torch.randperm(length - 1, generator=generator)[:count] + 1
+    return sorted({1, length - 1, *drawn.tolist()})
+
+
+def _trials(
+    probes: dict[str, Probe], paths: list[Path], lengths: list[int]
+) -> Iterator[tuple[Probe, Path, int, bool, str]]:
+    for weights, probe in probes.items():
+        for path in paths:
+            for length in lengths:
+                # Every cut where a fault shows best, and a sample of cuts everywhere else.
+                thorough = weights == "perturbed" and length == lengths[0] and path in paths[:2]
+                yield probe, path, length, thorough, f"{path}, {weights} weights"
+
+
+def future_leak(probes: dict[str, Probe], paths: list[Path], lengths: list[int]) -> Result:
+    count = 0
+    for probe, path, length, thorough, where in _trials(probes, paths, lengths):
+        generator = stream(probe.seed, "future", length, where)
+        ids = random_ids(probe.vocab_size, length, generator)
+        before = probe.logits(ids, path).detach()
+        for cut in _cuts(length, _EVERY_CUT_UP_TO if thorough else _SAMPLED_CUTS, generator):
+            count += 1
+            other = altered(ids, (..., slice(cut, None)), probe.vocab_size, generator, flat=count % 3 == 0)
+            if moved := probe.dependence(ids, other, (slice(None), slice(cut)), path, before):
+                return (
+                    moved,
+                    f"changing tokens from position {cut} of {length} moves earlier logits ({where})",
+                )
+    return 0.0, f"earlier logits stood still at {count} cuts on {len(paths)} code paths"
+
+
+def batch_leak(probes: dict[str, Probe], paths: list[Path], lengths: list[int]) -> Result:
+    for probe, path, length, _, where in _trials(probes, paths, lengths[:1]):
+        generator = stream(probe.seed, "batch", where)
+        ids = random_ids(probe.vocab_size, length, generator)
+        before = probe.logits(ids, path).detach()
+        for row in range(ROWS):
+            others = torch.arange(ROWS) != row
+            other = altered(ids, others, probe.vocab_size, generator, flat=bool(row))
+            if moved := probe.dependence(ids, other, row, path, before):
+                return moved, f"one row's logits move when another row changes ({where})"
+    return 0.0, "rows of a batch do not affect each other"
+
+
+def cache_gap(probe: Probe, length: int) -> Result | None:
+    """Generation's own code path: a prompt, then a token at a time, must give the one-pass logits."""
+    model = probe.model
+    if type(model) is not LanguageModel or not model.can_cache:
+        return None
+    ids = random_ids(probe.vocab_size, length, stream(probe.seed, "cache")).to(probe.device)
+    whole, cache = probe.logits(ids, Path()), Cache()
+    with torch.no_grad():
+        pieces = ids.tensor_split(list(range(max(1, length - 8), length)), dim=1)
+        gap = change(whole, torch.cat([model.head(model.features(p, cache=cache)) for p in pieces], 1))
+    if gap > 1e-3:
+        return gap, "logits computed a token at a time, with the cache, differ from those of one pass"
+    return 0.0, "cached generation gives the same logits as one pass"
+
+
+def influence(model: nn.Module, ids: Tensor, vocab_size: int) -> pd.DataFrame:
+    """DataFrame[changed, position, change]: how far each position's logits move when one token does."""
+    probe, generator, ids = Probe(model, vocab_size, 0), stream("influence"), ids.long()[None]
+    before, rows = probe.logits(ids, Path()), []
+    for changed in range(ids.shape[1]):
+        after = probe.logits(altered(ids, (0, changed), vocab_size, generator), Path())
+        moves = (after - before)[0].abs().amax(-1).tolist()
+        rows += [(changed, position, move) for position, move in enumerate(moves)]
+    return pd.DataFrame(rows, columns=["changed", "position", "change"])

@@ -1,0 +1,161 @@
+"""Running someone's model repeatably, and measuring how far its logits move."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from archlab.errors import ArchlabError
+from archlab.seeding import seeded
+from archlab.training.fast import computing
+
+# Changes are relative to the spread of the logits. Rounding stays under these in each type.
+_ROUNDING = {"fp64": 1e-9, "fp32": 1e-4, "bf16": 0.25}
+
+
+@dataclass(frozen=True)
+class Path:
+    """One way through a model's code."""
+
+    training: bool = False
+    gradients: bool = False
+    precision: str = "fp32"
+    fast: bool = False
+
+    def __str__(self) -> str:
+        mode = "train mode" if self.training else "eval mode"
+        return f"{mode}, {self.precision}{', fast path' * self.fast}{', gradients on' * self.gradients}"
+
+
+class _Float64Watch(TorchFunctionMode):
+    """Notes whether a model that was converted to float64 still computes anything in less."""
+
+    narrowed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        wide_input = any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in args)
+        if wide_input and isinstance(result, Tensor) and result.is_floating_point():
+            self.narrowed |= result.dtype != torch.float64
+        return result
+
+
+@contextmanager
+def _same_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded(seed, "audit", device=device):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    # deepcopy refuses tensors that are part of a graph, such as an attention map kept for plotting.
+    held = (value for layer in model.modules() for value in (*vars(layer).values(), *layer._buffers.values()))
+    memo = {
+        id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and value.grad_fn
+    }
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise ArchlabError(f"the audit works on a copy, and this model cannot be copied: {error}") from error
+
+
+class Probe:
+    """A private copy of a model whose every call starts from the same buffers and random state."""
+
+    def __init__(self, model: nn.Module, vocab_size: int, seed: int) -> None:
+        self.model, self.vocab_size, self.seed = private_copy(model), vocab_size, seed
+        self.device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+        self._buffers = {name: value.clone() for name, value in self.model.named_buffers()}
+        self._wide: Probe | None = None
+
+    def perturb(self, generator: torch.Generator) -> "Probe":
+        """Shake every weight, so that no zero-initialised layer or closed gate hides what is behind it."""
+        with torch.no_grad():
+            for weight in filter(torch.is_floating_point, self.model.parameters()):
+                spread = 0.5 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.25
+                weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=spread)
+        return self
+
+    def logits(self, ids: Tensor, path: Path) -> Tensor:
+        """[B, T] -> [B, T, V], with its graph if the path has gradients."""
+        with torch.no_grad():
+            for name, buffer in self.model.named_buffers():
+                if name in self._buffers and buffer.shape == self._buffers[name].shape:
+                    buffer.copy_(self._buffers[name])
+        self.model.train(path.training)
+        with (
+            _same_randomness(self.seed, self.device),
+            torch.set_grad_enabled(path.gradients),
+            computing(self.device, path.precision, path.fast),
+        ):
+            try:
+                output = self.model(ids.to(self.device, copy=True))
+            except Exception as error:
+                raise ArchlabError(
+                    f"the model fails on token ids of shape {list(ids.shape)} below {self.vocab_size} "
+                    f"({path}): {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                ) from error
+        output = getattr(output, "logits", output)
+        output = output[0] if isinstance(output, tuple | list) else output
+        shape = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        # A head may be padded beyond the vocabulary.
+        if len(shape) != 3 or shape[:2] != list(ids.shape) or output.shape[2] < self.vocab_size:
+            raise ArchlabError(
+                f"the model should map ids {list(ids.shape)} to logits {[*ids.shape, self.vocab_size]}, "
+                f"but gave {shape}"
+            )
+        logits: Tensor = output
+        return logits
+
+    def runs(self, ids: Tensor, path: Path) -> bool:
+        try:
+            self.logits(ids, path)
+        except ArchlabError:
+            return False
+        return True
+
+    def dependence(self, ids: Tensor, other: Tensor, kept: Any, path: Path, before: Tensor) -> float:
+        """How far `before[kept]` moves when `ids` become `other`; 0 if that is only rounding.
+
+        Honest arithmetic may mix in values that cancel (an FFT, a shared maximum). Its error shrinks
+        in float64 and a leak does not, however faint.
+        """
+        moved = change(before[kept], self.logits(other, path)[kept])
+        if moved == 0 or path.precision == "bf16":
+            return moved if moved > _ROUNDING[path.precision] else 0.0
+        wide_path = Path(path.training, path.gradients)
+        try:
+            self._wide = self._wide or Probe(
+                private_copy(self.model).cpu().double(), self.vocab_size, self.seed
+            )
+            with _Float64Watch() as watch:
+                wide = change(
+                    self._wide.logits(ids, wide_path)[kept], self._wide.logits(other, wide_path)[kept]
+                )
+        except ArchlabError:  # it does not run in float64
+            return moved if moved > _ROUNDING["fp32"] else 0.0
+        leaks = wide > _ROUNDING["fp32" if watch.narrowed else "fp64"]
+        # A large change needs no second opinion: it may be on a path that float64 does not take.
+        return moved if leaks or moved > 100 * _ROUNDING["fp32"] else 0.0
+
+
+def change(before: Tensor, after: Tensor) -> float:
+    """The largest difference, in units of the logits' own spread."""
+    if torch.equal(before, after):
+        return 0.0
+    before, after = before.detach().cpu().double(), after.detach().cpu().double()
+    spread = before.std(correction=0).clamp_min(1e-30)
+    return float(((before - after).abs().max() / spread).nan_to_num(torch.inf, torch.inf))
