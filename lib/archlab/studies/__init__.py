@@ -1,0 +1,1 @@
+"""Many runs, and the statistics that turn them into a verdict."""

@@ -1,0 +1,195 @@
+"""A comparison: audit, tune, train paired seeds, judge."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from archlab import __version__
+from archlab.diagnostics.audit import Report
+from archlab.diagnostics.audit import audit as run_audit
+from archlab.errors import ArchlabError, unknown, warn
+from archlab.files import json_hash, runs_dir, write_atomically
+from archlab.studies import tuning
+from archlab.studies.statistics import Rule, judge, means
+from archlab.studies.sweeps import Sweeper, read_jobs, sweeper
+from archlab.training.hardware import pick_device
+from archlab.training.train import CorpusLike, Job, build, numerics
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
+_AUDIT_VOCABULARY, _MAX_SEEDS = 256, 10_000
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Study:
+    """What `compare` found. `runs` has a row a run, `table` a row a variant."""
+
+    runs: pd.DataFrame
+    tuning: pd.DataFrame
+    audits: dict[str, Report]
+    baseline: str
+    corpus: str
+    split: str
+    margin: float
+    level: float
+    _jobs: dict[str, Job]
+    _where: dict[str, Any]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        verdicts = judge(self.runs, self.baseline, self.margin, level=self.level)
+        costs = self.runs.groupby("variant", as_index=False).agg(
+            lr=("lr", "first"),
+            parameters=("parameters", "first"),
+            flops_per_token=("flops_per_token", "first"),
+            train_seconds=("train_seconds", "median"),
+        )
+        table = means(self.runs, self.level)
+        table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
+        return table.fillna({"verdict": "control"})
+
+    @property
+    def seeds(self) -> list[int]:
+        return [int(seed) for seed in self.runs.seed.unique()]
+
+    def confirm(self, **where: Any) -> "Study":
+        """The same comparison at the same rates, with fresh seeds, on test data. Do it once, at the end.
+
+        `workers`, `cluster` and `progress` are the study's own unless given.
+        """
+        if self.split == "test":
+            return self
+        if stray := where.keys() - self._where.keys():
+            raise unknown("argument", min(stray), self._where)
+        place: dict[str, Any] = {"workers": None, "cluster": None} if where.keys() - {"progress"} else {}
+        with sweeper(**(self._where | place | where), split="test") as runner:
+            runs = _train_seeds(self._jobs, [seed + CONFIRMING_SEEDS for seed in self.seeds], runner)
+        return replace(self, runs=runs, split="test")
+
+    def plot(self) -> "Figure":
+        """Each variant's difference from the baseline, with its interval and verdict."""
+        from archlab.display.plots import verdicts
+        from archlab.display.theme import captioned
+
+        figure = verdicts(self.table, self.margin, self.level)
+        return captioned(figure, f"{self.corpus}, {self.split} split, {len(self.seeds)} seeds")
+
+    def __repr__(self) -> str:
+        columns = ["variant", "lr", "mean", "difference", "ci_low", "ci_high", "p_holm", "verdict"]
+        columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
+        title = f"Loss in nats on {self.corpus}, {self.split} split, {len(self.seeds)} seeds"
+        body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
+        return f"{title}, margin {self.margin:g}\n{body}"
+
+
+def compare(
+    variants: Sequence[str] | Mapping[str, Mapping[str, Any]],
+    corpus: CorpusLike = "embedded",
+    seeds: int | Iterable[int] = 5,
+    *,
+    baseline: str | None = None,
+    margin: float = 0.02,
+    level: float = 0.95,
+    tune: bool = True,
+    audit: bool = True,
+    workers: int | None = None,
+    cluster: Any = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Study:
+    """Judge variants against a baseline on validation data. `Study.confirm` repeats it on test data.
+
+    `variants` is a list of names, or {label: settings} where `variant` (default `baseline`) is what
+    the settings change. The control is `baseline` if it is among them, and otherwise the first.
+    `settings` apply to all. `lr` centres the tuning grid, or with `tune=False` is used as it is.
+    """
+    rule = Rule.read({"margin": margin, "level": level})
+    specs, seed_list = _read_variants(variants), _read_seeds(seeds)
+    baseline = baseline or ("baseline" if "baseline" in specs else next(iter(specs)))
+    if baseline not in specs:
+        raise unknown("baseline", baseline, specs)
+    if any("seed" in given for given in (settings, *specs.values())):
+        raise ArchlabError("compare pairs runs by seed, so it takes `seeds` (a count or a list), not `seed`")
+    jobs = dict(zip(specs, read_jobs(list(specs.values()), corpus, settings), strict=True))
+    if len({job.corpus.hash for job in jobs.values()}) > 1:
+        raise ArchlabError("losses per token compare only under one tokenizer; give all variants the same")
+    if tune and (own := [label for label, spec in specs.items() if "lr" in spec]):
+        raise ArchlabError(f"{own[0]} sets its own lr, which tuning would replace; pass tune=False")
+    audits = {label: _audited(label, job) for label, job in jobs.items()} if audit else {}
+    where = {"workers": workers, "cluster": cluster, "progress": progress}
+    tuned = pd.DataFrame(columns=["variant", "lr", "score", "run_id", "chosen"])
+    with sweeper(**where) as runner:
+        jobs = dict(zip(jobs, runner.settle(list(jobs.values())), strict=True))
+        if tune:
+            tuned = tuning.tune(jobs, jobs[baseline].settings.lr, runner)
+            rates = tuned[tuned.chosen].set_index("variant").lr
+            jobs = {label: job.but(lr=float(rates[label])) for label, job in jobs.items()}
+        runs = _train_seeds(jobs, seed_list, runner)
+    name = jobs[baseline].corpus.name
+    return Study(runs, tuned, audits, baseline, name, "valid", rule.margin, rule.level, jobs, where)
+
+
+def _read_variants(variants: Any) -> dict[str, Mapping[str, Any]]:
+    if isinstance(variants, Mapping):
+        specs = dict(variants)
+    else:
+        names = (
+            list(variants) if isinstance(variants, Iterable) and not isinstance(variants, str) else [variants]
+        )
+        specs = {name: {"variant": name} for name in map(str, names)}
+        if len(specs) < len(names):
+            raise ArchlabError("a variant is listed twice; to repeat one, give labels: {'a': {}, 'b': {}}")
+    if len(specs) < 2:
+        raise ArchlabError("compare needs at least two variants, such as ['baseline', 'classic']")
+    if not all(isinstance(label, str) and isinstance(spec, Mapping) for label, spec in specs.items()):
+        raise ArchlabError("give variants as a list of names, or as {label: {setting: value}}")
+    return specs
+
+
+def _read_seeds(seeds: Any) -> list[int]:
+    try:
+        chosen = [s.__index__() for s in seeds] if isinstance(seeds, Iterable) else range(seeds)
+    except (TypeError, AttributeError):
+        raise ArchlabError(f"seeds={seeds!r}: should be a count or a list of whole numbers") from None
+    if not 2 <= len(chosen) <= _MAX_SEEDS or len(set(chosen)) < len(chosen):
+        raise ArchlabError(f"seeds={seeds!r}: a verdict takes from 2 to {_MAX_SEEDS:,} different seeds")
+    if not all(0 <= seed < tuning.TUNING_SEED for seed in chosen):
+        raise ArchlabError(f"seeds must be from 0 to {tuning.TUNING_SEED - 1:,}; the rest tune and confirm")
+    return list(chosen)
+
+
+def _audited(label: str, job: Job) -> Report:
+    """The audit of a job's network, stored so that asking again is instant."""
+    config = job.settings.model.model_dump()
+    path = runs_dir() / ".audits" / f"{json_hash([config, numerics(), __version__])[:16]}.json"
+    report = None
+    with suppress(OSError, ValueError):
+        report = Report(pd.DataFrame(json.loads(path.read_bytes())))
+    if report is None:
+        # A leak does not depend on the vocabulary's size, and the audit's cost does.
+        model = build("classic", vocab_size=_AUDIT_VOCABULARY, **config)
+        report = run_audit(model.to(pick_device()), seq_len=max(2, job.settings.max_seq_len))
+        write_atomically(path, json.dumps(report.checks.to_dict("records")).encode())
+    for finding in report.findings.to_dict("records"):
+        if finding["status"] == "fail":
+            raise ArchlabError(
+                f"{label} fails the audit: {finding['detail']}; audit=False compares it anyway"
+            )
+        warn(f"the audit of {label} warns: {finding['detail']}")
+    return report
+
+
+def _train_seeds(jobs: Mapping[str, Job], seeds: Sequence[int], runner: Sweeper) -> pd.DataFrame:
+    # Seed by seed, so that a drift in the machine's speed falls on every variant alike.
+    trials = [(label, job.but(seed=seed)) for seed in seeds for label, job in jobs.items()]
+    runs = runner.table([job for _, job in trials], [label for label, _ in trials], "seeds")
+    for label, count in runs[runs.status == "diverged"].variant.value_counts().items():
+        warn(f"{count} of {len(seeds)} runs of {label} diverged")
+    return runs

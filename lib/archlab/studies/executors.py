@@ -1,0 +1,143 @@
+"""Where a sweep's runs happen: in this process, or in worker processes on this machine."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from pathlib import Path
+from typing import Any, Protocol
+
+import loky
+import psutil
+import torch
+
+from archlab.errors import ArchlabError, warn
+from archlab.training import hardware
+from archlab.training.loop import Callback
+from archlab.training.train import Job, execute
+
+ATTEMPTS = 3  # a run that takes this many workers down with it is the cause, not a victim
+_IDLE_SECONDS = 120
+_WORKER_BYTES = 600 << 20  # Python and torch, before any model
+
+
+class Executor(Protocol):
+    def machines(self, device: str) -> list[dict[str, Any]]:
+        """A `hardware.survey` of each kind of place where a run may land."""
+
+    def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
+        """Yield each job once its run, scored on `split`, is in the store at `root`."""
+
+
+def complete(job: Job, split: str, root: Path, callbacks: Sequence[Callback] = ()) -> None:
+    run = execute(job, root, callbacks=callbacks)
+    if run.status == "finished":
+        run.evaluate(split, job.corpus)
+
+
+def _serve(parent: int, n_threads: int) -> None:
+    """Set a worker up: its share of the cores, and an end to it when its parent is gone."""
+
+    def watch() -> None:
+        while os.getppid() == parent and psutil.pid_exists(parent):
+            time.sleep(0.5)
+        os._exit(1)
+
+    torch.set_num_threads(n_threads)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+Seat = tuple[int, int, str | None]  # a worker's number, threads and GPU
+
+# Workers outlive a sweep by _IDLE_SECONDS, since a study is several sweeps and torch is slow to import.
+# Each has a pool of its own, because loky fails all of a pool's work when one of its workers dies.
+_pools: dict[Seat, Any] = {}
+
+
+def _submit(seat: Seat, job: Job, split: str, root: Path) -> Future[None]:
+    _, n_threads, gpu = seat
+    if seat not in _pools:
+        env = {"OMP_NUM_THREADS": str(n_threads)} | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+        _pools[seat] = loky.ProcessPoolExecutor(
+            1, timeout=_IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(), n_threads), env=env
+        )
+    try:
+        future: Future[None] = _pools[seat].submit(complete, job, split, root)
+    except BrokenExecutor:  # it died while idle
+        _dismiss(seat)
+        return _submit(seat, job, split, root)
+    return future
+
+
+def _dismiss(seat: Seat) -> None:
+    if pool := _pools.pop(seat, None):
+        pool.shutdown(wait=True, kill_workers=True)
+
+
+def dismiss_workers() -> None:
+    """End the idle workers now."""
+    for seat in list(_pools):
+        _dismiss(seat)
+
+
+class Local:
+    """`workers` processes: by default one for each GPU, or else for each core that memory allows."""
+
+    def __init__(self, workers: int | None = None) -> None:
+        self.workers = workers
+
+    def machines(self, device: str) -> list[dict[str, Any]]:
+        return [hardware.survey(device)]
+
+    def seats(self, jobs: Sequence[Job]) -> list[Seat]:
+        cores, devices = loky.cpu_count(only_physical_cores=True), {job.settings.device for job in jobs}
+        gpus: list[str | None] = [None]
+        if devices == {"cuda"}:
+            count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpus = [*(visible.split(",")[:count] if visible else map(str, range(count)))]
+        usual = len(gpus)
+        if devices == {"cpu"}:
+            each = _WORKER_BYTES + 2 * max(job.memory_needed for job in jobs)
+            usual = min(cores, hardware.memory_available(torch.device("cpu")) // each)
+        count = max(1, min(self.workers or usual, len(jobs)))
+        # A lone job of a parallel sweep still gets one worker's share, so its result is the same.
+        n_threads = max(1, cores // max(1, self.workers or usual))
+        return [(index, n_threads, gpus[index % len(gpus)]) for index in range(count)]
+
+    def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
+        if self.workers == 1:
+            for job in jobs:
+                complete(job, split, root)
+                yield job
+            return
+        waiting, free = deque((job, 1) for job in jobs), self.seats(jobs)
+        running: dict[Future[None], tuple[Seat, Job, int]] = {}
+        try:
+            while waiting or running:
+                while waiting and free:
+                    seat, (job, attempt) = free.pop(0), waiting.popleft()
+                    running[_submit(seat, job, split, root)] = (seat, job, attempt)
+                for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                    seat, job, attempt = running.pop(future)
+                    free.append(seat)
+                    if not isinstance(future.exception(), BrokenExecutor):
+                        future.result()
+                        yield job
+                        continue
+                    _dismiss(seat)
+                    if attempt == ATTEMPTS:
+                        raise worker_killer(job)
+                    warn(f"a worker died; run {job.id} goes on from its last checkpoint")
+                    waiting.appendleft((job, attempt + 1))
+        finally:
+            for seat, _, _ in running.values():
+                _dismiss(seat)
+
+
+def worker_killer(job: Job) -> ArchlabError:
+    return ArchlabError(
+        f"workers keep dying on {job.variant} with seed {job.settings.seed}, most likely for lack of memory; "
+        "finished runs are kept, so try again with fewer workers or a smaller model"
+    )

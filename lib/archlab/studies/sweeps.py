@@ -1,0 +1,123 @@
+"""Many runs at once. Whatever the store already has is not run again."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Literal
+
+import pandas as pd
+from pydantic import Field
+
+from archlab.data.corpus import Corpus, DataConfig
+from archlab.errors import ArchlabError
+from archlab.files import runs_dir
+from archlab.options import Options
+from archlab.progress import progress_bar
+from archlab.studies.cluster import connect
+from archlab.studies.executors import Executor, Local
+from archlab.training.runs import Run
+from archlab.training.train import CorpusLike, Job
+
+
+class _Request(Options):
+    workers: int | None = Field(ge=1, le=1024)
+    split: Literal["valid", "test"]
+
+
+class Sweeper:
+    """Runs batches of jobs on one executor, under one progress bar."""
+
+    def __init__(self, executor: Executor, bar: Any, split: str) -> None:
+        self.executor, self.bar, self.split = executor, bar, split
+
+    def settle(self, jobs: Sequence[Job]) -> list[Job]:
+        return [job.settled(self.executor.machines(job.settings.device)) for job in jobs]
+
+    def table(self, jobs: Sequence[Job], labels: Sequence[str], stage: str = "runs") -> pd.DataFrame:
+        """One row for each settled job, in order."""
+        root = runs_dir()
+        runs = {job.id: job.stored(root) for job in jobs}
+        pending = {job.id: job for job in jobs if not self._scored(runs[job.id])}
+        self.bar.total += len(pending)
+        self.bar.set_description(stage)
+        if pending:
+            with closing(self.executor.run(list(pending.values()), self.split, root)) as finished:
+                for job in finished:
+                    runs[job.id] = job.stored(root)
+                    self.bar.update()
+        return pd.DataFrame([self._row(label, runs[job.id]) for job, label in zip(jobs, labels, strict=True)])
+
+    def _scored(self, run: Run | None) -> bool:
+        return run is not None and (run.status == "diverged" or run.has_score(self.split))
+
+    def _row(self, label: str, run: Run | None) -> dict[str, Any]:
+        if run is None:
+            raise ArchlabError(f"a run of {label} was removed or damaged during the sweep; call again")
+        scores = run.evaluate(self.split) if run.status == "finished" else {}
+        return {
+            "variant": label,
+            "seed": run.settings["seed"],
+            "lr": run.settings["lr"],
+            "score": scores.get("loss", math.nan),
+            "perplexity": scores.get("perplexity", math.nan),
+            "bits_per_byte": scores.get("bits_per_byte", math.nan),
+            "status": run.status,
+            "parameters": run.parameters,
+            "flops_per_token": run.flops_per_token,
+            "train_seconds": run.train_seconds,
+            "run_id": run.id,
+        }
+
+
+@contextmanager
+def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "valid") -> Iterator[Sweeper]:
+    asked = _Request.read({"workers": workers, "split": split})
+    if cluster is not None and workers is not None:
+        raise ArchlabError("give `workers` for this machine or `cluster` for Dask, not both")
+    with progress_bar(0, "runs", "run", progress) as bar:
+        if cluster is None:
+            yield Sweeper(Local(asked.workers), bar, split)
+        else:
+            with connect(cluster) as executor:
+                yield Sweeper(executor, bar, split)
+
+
+def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Mapping[str, Any]) -> list[Job]:
+    """Each spec is settings, with its variant's name under `variant`. All are checked before any runs."""
+    jobs = []
+    loaded: dict[str, Corpus] = {}
+    for spec in specs:
+        if not isinstance(spec, Mapping):
+            raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {spec!r}")
+        settings = {**shared, **spec}
+        variant = settings.pop("variant", "baseline")
+        data = repr([settings.get(name) for name in DataConfig.model_fields])
+        jobs.append(Job.read(variant, loaded.get(data, corpus), settings))
+        loaded[data] = jobs[-1].corpus
+    return jobs
+
+
+def sweep(
+    runs: Sequence[Mapping[str, Any]],
+    corpus: CorpusLike = "embedded",
+    *,
+    split: str = "valid",
+    workers: int | None = None,
+    cluster: Any = None,
+    progress: bool = True,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Train each of `runs`, a dict of settings (and `variant`) laid over the shared `settings`.
+
+    Returns a row for each, with the settings that it gave. `score` is the loss on `split`, and NaN
+    for a diverged run. `workers=1` trains in this process; `cluster` is a Dask scheduler's address.
+    """
+    runs = list(runs)
+    if not runs:
+        raise ArchlabError("a sweep needs at least one run")
+    jobs = read_jobs(runs, corpus, settings)
+    with sweeper(workers, cluster, progress, split) as runner:
+        table = runner.table(runner.settle(jobs), [job.variant for job in jobs])
+    for name in dict.fromkeys(name for spec in runs for name in spec if name not in table):
+        table.insert(table.columns.get_loc("score"), name, [getattr(job.settings, name) for job in jobs])
+    return table

@@ -1,0 +1,85 @@
+import math
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+import archlab
+from archlab.studies import compare as compare_module
+from archlab.studies import tuning
+from archlab.training import train as train_module
+from archlab.training.train import Job
+from helpers import TINY
+
+HERE = TINY | {"workers": 1}
+
+
+def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
+    variants = {"baseline": {}, "same": {}, "blind": {"variant": "classic", "d_model": 2, "n_heads": 1}}
+    study = archlab.compare(variants, text, 3, **HERE | {"steps": 30})
+    assert list(study.table.verdict) == ["control", "equivalent", "worse"]
+    assert (study.table[["parameters", "flops_per_token", "train_seconds"]] > 0).all(axis=None)
+    assert all(report.passed for report in study.audits.values()) and len(study.audits) == 3
+    for variant, trials in study.tuning.groupby("variant"):
+        best = trials[trials.chosen].iloc[0]
+        assert best.score == trials.score.min() and {best.lr / 2, best.lr * 2} <= set(trials.lr)
+        assert set(study.runs[study.runs.variant == variant].lr) == {best.lr}
+    assert list(study.runs.score) == [archlab.load_run(i).val_loss for i in study.runs.run_id]
+    confirmed = study.confirm()
+    assert list(confirmed.runs.score) == [
+        archlab.load_run(i).evaluate("test")["loss"] for i in confirmed.runs.run_id
+    ]
+    tuned_on = {archlab.load_run(i).settings["seed"] for i in study.tuning.run_id}
+    assert len({*study.seeds, *confirmed.seeds, *tuned_on}) == 7
+    assert list(confirmed.table.lr) == list(study.table.lr) and "test split" in repr(confirmed)
+    assert study.plot()._repr_png_().startswith(b"\x89PNG")
+
+    monkeypatch.setattr(train_module, "Trainer", None)
+    monkeypatch.setattr(compare_module, "run_audit", None)
+    assert archlab.compare(variants, text, 3, **HERE | {"steps": 30}).confirm().table.equals(confirmed.table)
+
+
+def test_tuning_extends_the_grid_either_way_and_climbs_out_of_divergence(text):
+    best = {"high": 16.0, "low": 1 / 8, "fragile": 1 / 32, "endless": 1e9}
+
+    def table(jobs, labels, stage):
+        rows = [(label, job.settings.lr) for job, label in zip(jobs, labels, strict=True)]
+        loss = [math.nan if n == "fragile" and lr > 0.05 else abs(math.log(lr / best[n])) for n, lr in rows]
+        return pd.DataFrame(rows, columns=["variant", "lr"]).assign(score=loss, run_id="")
+
+    with pytest.warns(archlab.ArchlabWarning, match="endless is at the end of the grid"):
+        found = tuning.tune(
+            dict.fromkeys(best, Job.read("classic", text, TINY)), 1.0, SimpleNamespace(table=table)
+        )
+    assert dict(found[found.chosen][["variant", "lr"]].values) == best | {"endless": 256}
+
+
+def test_diverged_runs_stay_in_the_table(text):
+    variants = {"baseline": {}, "wild": {"variant": "classic", "lr": 100}}
+    with pytest.warns(archlab.ArchlabWarning, match="2 of 2 runs of wild diverged"):
+        study = archlab.compare(variants, text, [4, 9], tune=False, audit=False, **HERE)
+    assert list(study.table.diverged) == [0, 2] and study.table.verdict[1] == "worse" and len(study.runs) == 4
+    assert "2 diverged" in study.plot().axes[0].texts[0].get_text()
+
+
+@pytest.mark.parametrize(
+    ("variants", "options", "message"),
+    [
+        ({"baseline": {}, "leaky": {"causal": False}}, {}, "leaky fails the audit"),
+        ({"a": {}, "b": {"tokenizer": "byte"}}, {}, "one tokenizer"),
+        ({"a": {}, "b": {"lr": 0.1}}, {}, "tune=False"),
+        ({"a": {}, "b": {"nrom": "layer"}}, {}, "did you mean 'norm'"),
+        ("baseline", {}, "at least two"),
+        (["baseline", "baseline"], {}, "listed twice"),
+        (["baseline", "classic"], {"seeds": 1}, "from 2 to"),
+        (["baseline", "classic"], {"seeds": 10**12}, "from 2 to"),
+        (["baseline", "classic"], {"seeds": [1, 1]}, "different seeds"),
+        (["baseline", "classic"], {"seed": 1}, "not `seed`"),
+        (["baseline", "classic"], {"baseline": "clasic"}, "did you mean 'classic'"),
+        (["baseline", "classic"], {"workers": 0}, "workers=0"),
+    ],
+)
+def test_a_bad_study_is_refused_before_any_training(text, variants, options, message):
+    with pytest.raises(archlab.ArchlabError, match=message):
+        archlab.compare(variants, text, **HERE | options)
+    assert archlab.list_runs().empty

@@ -1,0 +1,258 @@
+"""Real worker processes, local and under a Dask scheduler on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import psutil
+import pytest
+import torch
+
+import archlab
+from archlab.files import runs_dir
+from archlab.studies import cluster as cluster_module
+from archlab.studies import executors
+from archlab.training import hardware
+from archlab.training.train import Job
+from helpers import TINY, python, same_weights, wait_until
+
+RUNS = [{"seed": seed} for seed in range(4)]
+SLOW = TINY | {"steps": 150, "dropout": 0.1}
+ENDLESS = [{"seed": 0}, {"seed": 1, "steps": 10**7}, {"seed": 2, "steps": 10**7}, {"seed": 3}]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_workers_left():
+    yield
+    executors.dismiss_workers()
+
+
+def in_series(text, monkeypatch):
+    """The same sweep in this process and in another store, with one worker's threads."""
+    n_threads = archlab.load_run(archlab.list_runs().id[0]).hardware["threads"]
+    with monkeypatch.context() as patch, hardware.threads(n_threads):
+        patch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-series")
+        return archlab.sweep(RUNS, text, workers=1, **SLOW)
+
+
+def results(table):
+    return table.drop(columns="train_seconds").to_dict("records")
+
+
+def statuses(folder, pattern="*/run.json"):
+    found = []
+    for path in folder.glob(pattern):
+        try:
+            found.append(json.loads(path.read_bytes())["status"])
+        except FileNotFoundError:  # a Dask worker has just cleared its scratch space
+            continue
+    return sorted(found)
+
+
+@contextmanager
+def meanwhile(condition, action):
+    """Do `action` when `condition` first holds. If it never does, fail instead of training for ever."""
+    acted = []
+
+    def watch():
+        try:
+            wait_until(condition, 60)
+        except AssertionError:
+            return interrupt()
+        acted.append(action())
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    yield
+    thread.join()
+    assert acted
+
+
+def interrupt():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+def local_workers():
+    return [pid for pool in executors._pools.values() for pid in pool._processes]
+
+
+def test_a_killed_local_worker_changes_nothing_and_a_repeat_starts_none(text, monkeypatch):
+    survivors = []
+
+    def kill():
+        victim, survivor = local_workers()
+        survivors.append(survivor)
+        os.kill(victim, signal.SIGKILL)
+
+    with (
+        pytest.warns(archlab.ArchlabWarning, match="a worker died"),
+        meanwhile(lambda: statuses(runs_dir()).count("unfinished") == 2, kill),
+    ):
+        table = archlab.sweep(RUNS, text, workers=2, **SLOW)
+    assert survivors[0] in local_workers()
+    assert results(table) == results(in_series(text, monkeypatch))
+    monkeypatch.setattr(executors, "_submit", None)
+    assert archlab.sweep(RUNS, text, workers=2, **SLOW).equals(table)
+
+
+def test_a_workers_error_reaches_the_caller(text):
+    with pytest.raises(archlab.ArchlabError, match="needs at least"):
+        archlab.sweep([{"d_model": 2**19}], text, workers=2, **TINY)
+
+
+def test_an_interrupt_ends_the_workers_keeps_finished_runs_and_starts_no_more(text):
+    stuck, pids = ["finished", "unfinished", "unfinished"], []
+    with (
+        meanwhile(lambda: statuses(runs_dir()) == stuck, lambda: (pids.extend(local_workers()), interrupt())),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        archlab.sweep(ENDLESS, text, workers=2, **TINY)
+    assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
+    assert statuses(runs_dir()) == stuck
+
+
+def test_workers_do_not_outlive_a_killed_parent(text):
+    parent = python(f"import archlab; archlab.sweep({ENDLESS[1:3]}, {str(text)!r}, workers=2, **{TINY})")
+    wait_until(lambda: len(statuses(runs_dir())) == 2)
+    children = psutil.Process(parent.pid).children()
+    parent.kill()
+    parent.wait()
+
+    def gone(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert len(children) >= 2 and wait_until(lambda: all(map(gone, children)), 30)
+
+
+def test_each_gpu_gets_a_worker(text, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    jobs = [Job.read("baseline", text, TINY | {"device": "cuda"})] * 5
+    assert [gpu for _, _, gpu in executors.Local().seats(jobs)] == ["4", "6", "7"]
+    assert [gpu for _, _, gpu in executors.Local(4).seats(jobs)] == ["4", "6", "7", "4"]
+
+
+def test_a_sweep_shows_the_settings_that_vary(text):
+    runs = [{"variant": "classic", "dropout": 0.5}, {"tokenizer": "byte"}, {"tokenizer": "byte"}]
+    table = archlab.sweep(runs, text, workers=1, **TINY)
+    expected = [["classic", 0.5, "char"], ["baseline", 0.0, "byte"], ["baseline", 0.0, "byte"]]
+    assert table[["variant", "dropout", "tokenizer"]].values.tolist() == expected
+    assert len(archlab.list_runs()) == 2
+
+
+class Dask:
+    """A scheduler and workers as separate programs, each worker with a store and scratch space of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.file, self.workers = folder, folder / "scheduler.json", []
+        self.scheduler = self._start("scheduler", "--port", "0")
+        wait_until(lambda: self.file.exists() and self.file.read_text().rstrip().endswith("}"))
+        self.address = json.loads(self.file.read_text())["address"]
+
+    def _start(self, role, *options):
+        private = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        env = os.environ | dict.fromkeys(("ARCHLAB_RUNS", "ARCHLAB_DATA"), str(self.folder / "unused"))
+        command = [sys.executable, "-m", "dask", role, "--scheduler-file", self.file, *private, *options]
+        return subprocess.Popen(command, env=env | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.DEVNULL)
+
+    def fill(self):
+        from distributed import Client
+
+        self.workers = [worker for worker in self.workers if worker.poll() is None]
+        while len(self.workers) < 2:
+            options = ["--no-nanny", "--nthreads", "1", "--local-directory", self.folder]
+            self.workers.append(self._start("worker", *options))
+        with Client(self.address) as client:
+            client.wait_for_workers(2, timeout=120)
+
+    def training(self):
+        return statuses(self.folder, "dask-scratch-space/*/*/*/run.json").count("unfinished")
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    dask = Dask(tmp_path_factory.mktemp("dask"))
+    yield dask
+    for process in (*dask.workers, dask.scheduler):
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def dask(scheduler):
+    scheduler.fill()
+    return scheduler
+
+
+def test_an_interrupt_stops_a_clusters_running_work(dask, text):
+    def ready():
+        return statuses(runs_dir()) == ["finished"] and dask.training() == 2
+
+    with meanwhile(ready, interrupt), pytest.raises(KeyboardInterrupt):
+        archlab.sweep(ENDLESS[:3], text, cluster=dask.address, **TINY)
+    assert wait_until(lambda: dask.training() == 0, 30) and statuses(runs_dir()) == ["finished"]
+
+
+def test_a_cluster_needs_none_of_this_machines_files(dask, text, monkeypatch):
+    carry = cluster_module.Cluster._tokens
+
+    def carry_then_delete(self, job):
+        sent = carry(self, job)
+        for path in (text, *job.corpus.folder.iterdir()):
+            path.unlink(missing_ok=True)
+        return sent
+
+    monkeypatch.setattr(cluster_module.Cluster, "_tokens", carry_then_delete)
+    study = archlab.compare(
+        ["baseline", "classic"], text, 2, cluster=dask.file, tune=False, audit=False, **TINY
+    )
+    run = archlab.load_run(study.runs.run_id[0])
+    assert run.val_loss == study.runs.score[0] and len(run.generate("the", 4)) == 7
+    assert not (dask.folder / "unused").exists()
+
+
+def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):
+    def stop(model, row):
+        if row["step"] == 5:
+            raise KeyboardInterrupt
+        return {"local": 1}
+
+    with hardware.threads(1), pytest.raises(KeyboardInterrupt):
+        archlab.train(corpus=text, callbacks=[stop], **TINY)
+    run = archlab.load_run(archlab.sweep([{}], text, cluster=dask.address, split="test", **TINY).run_id[0])
+    assert run.history.local.sum() == 4 and run.has_score("test") and not list(run.path.glob("checkpoint*"))
+    monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-other")
+    with hardware.threads(1):
+        assert same_weights(run.model, archlab.train(corpus=text, **TINY).model)
+
+
+def test_a_worker_with_other_numerics_is_refused(dask, text, monkeypatch):
+    monkeypatch.setattr("archlab.training.train.NUMERICS", -1)
+    with pytest.raises(archlab.ArchlabError, match="install the same on both"):
+        archlab.sweep(RUNS, text, cluster=dask.address, **TINY)
+
+
+def test_a_killed_dask_worker_changes_nothing(dask, text, monkeypatch):
+    with meanwhile(lambda: dask.training() == 2, dask.workers[0].kill):
+        table = archlab.sweep(RUNS, text, cluster=dask.address, **SLOW)
+    assert dask.workers[0].wait() == -signal.SIGKILL
+    assert results(table) == results(in_series(text, monkeypatch))
+
+
+def test_a_lost_scheduler_is_explained(dask, text, monkeypatch):
+    before = dask.training()  # what a killed worker left behind
+    with (
+        meanwhile(lambda: dask.training() > before, dask.scheduler.kill),
+        pytest.raises(archlab.ArchlabError, match="lost the Dask scheduler"),
+    ):
+        archlab.sweep(ENDLESS[1:2], text, cluster=dask.address, **TINY)
+    monkeypatch.setattr(cluster_module, "_CONNECT_SECONDS", 1)
+    with pytest.raises(archlab.ArchlabError, match="cannot reach a Dask scheduler"):
+        archlab.sweep(RUNS, text, cluster=dask.address, **TINY)
