@@ -1,0 +1,1 @@
+"""What people see: the theme, plots, widgets, and the notebooks' surroundings."""

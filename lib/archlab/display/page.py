@@ -1,0 +1,69 @@
+"""A notebook's link to its profile and its folder of figures."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from IPython.display import Markdown, display
+from matplotlib.figure import Figure
+
+from archlab.display.theme import captioned, png
+from archlab.errors import unknown
+from archlab.files import workbook_root, write_atomically
+
+PROFILES = ("quick", "reference", "large")
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula; the apostrophe keeps it text."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t")) else value
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    text = io.StringIO()
+    table.map(_as_text).to_csv(text, index=False, float_format="%.6g", lineterminator="\n")
+    write_atomically(path, text.getvalue().encode())
+
+
+class Page:
+    """Saves each figure of a notebook as figures/PROFILE/NOTEBOOK/NAME.png, beside its table."""
+
+    def __init__(self, notebook: str, profile: str = "quick") -> None:
+        if profile not in PROFILES:
+            raise unknown("profile", profile, PROFILES)
+        self.notebook, self.profile = notebook, profile
+        self._figures = (workbook_root() or Path.cwd()) / "figures"
+        self.folder = self._figures / profile / notebook
+
+    def plan(self, plans: dict[str, dict[str, Any]], **given: Any) -> dict[str, Any]:
+        """This profile's plan under the notebook's parameters that are not None. `corpus` becomes a list."""
+        plan = plans[self.profile] | {name: value for name, value in given.items() if value is not None}
+        corpora = plan["corpus"] if isinstance(plan["corpus"], list | tuple) else [plan["corpus"]]
+        return plan | {"corpus": list(dict.fromkeys(map(str, corpora)))}
+
+    def save(
+        self, name: str, plot: Callable[..., Figure], table: pd.DataFrame, of: str, **options: Any
+    ) -> Path:
+        """Draw `plot(table, **options)` and save both. `of`, the caption, names the corpus and the seeds."""
+        picture = png(captioned(plot(table, **options), f"{of}; {self.profile} profile"))
+        self.table(name, table)
+        write_atomically(self.folder / f"{name}.png", picture)
+        return self.folder / f"{name}.png"
+
+    def figure(self, name: str, *what: Any, **options: Any) -> None:
+        """`save`, and show the picture."""
+        picture = self.save(name, *what, **options).read_bytes()
+        display({"image/png": picture, "text/plain": f"<figure {name}>"}, raw=True)
+
+    def table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
+        write_table(table, self.folder / f"{name}.csv")
+        return table
+
+    def show_reference(self, name: str, columns: list[str] | None = None) -> None:
+        """Show the committed `reference` table of this name beside a run under another profile."""
+        path = self._figures / "reference" / self.notebook / f"{name}.csv"
+        if self.profile != "reference" and path.exists():
+            display(Markdown("**From the committed `reference` profile, not from this run:**"))
+            display(pd.read_csv(path)[columns or slice(None)].round(4))

@@ -1,0 +1,170 @@
+"""Plots of training and of verdicts: a DataFrame in, a Figure out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+
+from archlab.display.theme import GREY, PALETTE, VERDICT_COLOURS, colours, panels, themed
+
+LOSS = "loss (nats per token)"
+
+
+def _by_corpus(table: pd.DataFrame, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:
+    """A panel for each corpus in the table, each with its rows."""
+    groups = list(table.groupby("corpus", sort=False)) if "corpus" in table else [("", table)]
+    figure, axes = panels(len(groups), 3.5 + 3.5 * len(groups), height, **options)
+    for ax, (corpus, _) in zip(axes, groups, strict=True):
+        ax.set_title(str(corpus))
+    return figure, [(ax, rows) for ax, (_, rows) in zip(axes, groups, strict=True)]
+
+
+def _legend(figure: Figure, ax: Axes) -> None:
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside right center")
+
+
+def _label(name: object) -> str:
+    return f"\u200b{name}" if str(name).startswith("_") else str(name)  # legends drop labels with a leading _
+
+
+def _log_axis(axis: Any, ticks: Iterable[float]) -> None:
+    axis.set_ticks(sorted(set(ticks)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+@themed
+def curves(history: pd.DataFrame) -> Figure:
+    """[variant, step, loss, val_loss, corpus?]: training loss as a line, validation estimates as dots."""
+    figure, groups = _by_corpus(history)
+    colour = colours(history.variant)
+    for ax, table in groups:
+        for variant, rows in table.groupby("variant", sort=False):
+            smooth = rows.loss.rolling(max(1, len(rows) // 50), min_periods=1, center=True).mean()
+            ax.plot(rows.step, smooth, color=colour[variant], lw=1.2, label=_label(variant))
+            if "val_loss" in rows:
+                ax.plot(rows.step, rows.val_loss, "o", color=colour[variant], ms=4, mec="white", mew=0.5)
+        ax.plot([], [], color=GREY, lw=1.2, label="training, smoothed")
+        if "val_loss" in table:
+            ax.plot([], [], "o", color=GREY, ms=4, label="validation")
+        ax.set(xlabel="step", ylabel=LOSS)
+    _legend(figure, groups[0][0])
+    return figure
+
+
+@themed
+def tuning(table: pd.DataFrame) -> Figure:
+    """[variant, lr, score, chosen, corpus?]: loss against learning rate, with the chosen rate ringed."""
+    figure, groups = _by_corpus(table)
+    colour = colours(table.variant)
+    for ax, trials in groups:
+        for variant, rows in trials.groupby("variant", sort=False):
+            ax.plot(rows.lr, rows.score, "o-", color=colour[variant], ms=4, lw=1.2, label=_label(variant))
+            lost = rows[rows.score.isna()]
+            ax.plot(
+                lost.lr, np.ones(len(lost)), "x", color=colour[variant], transform=ax.get_xaxis_transform()
+            )
+        best = trials[trials.chosen]
+        ax.plot(best.lr, best.score, "o", ms=10, mfc="none", mec="black", label="chosen")
+        if table.score.isna().any():
+            ax.plot([], [], "x", color=GREY, label="diverged")
+        ax.set(xscale="log", xlabel="learning rate", ylabel=f"validation {LOSS}")
+        _log_axis(ax.xaxis, trials.lr)
+        ax.tick_params("x", labelrotation=45 * (trials.lr.nunique() > 5))
+    _legend(figure, groups[0][0])
+    return figure
+
+
+@themed
+def seed_scores(table: pd.DataFrame) -> Figure:
+    """[variant, seed, score, mean, mean_low, mean_high, corpus?]: the runs, and means with intervals."""
+    names = list(dict.fromkeys(table.variant))
+    figure, groups = _by_corpus(table, 1.6 + 0.45 * len(names), sharey=True)
+    for ax, runs in groups:
+        place = runs.variant.map(names.index)
+        ax.plot(runs.score, place - 0.15, "o", color=GREY, ms=4, alpha=0.7, label="one seed")
+        means = runs.drop_duplicates("variant")
+        half = means.mean_high - means["mean"]
+        ax.errorbar(
+            means["mean"], place[means.index] + 0.15, xerr=half, fmt="D", ms=5, label="mean, interval"
+        )
+        ax.set_yticks(range(len(names)), names)
+        ax.set(xlabel=LOSS, ylim=(len(names) - 0.5, -0.5))
+    _legend(figure, groups[0][0])
+    return figure
+
+
+@themed
+def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> Figure:
+    """`judge`'s table, perhaps with a corpus column: each difference and its interval, against the margin."""
+    control = table[table.verdict == "control"].variant
+    table = table[table.verdict != "control"]
+    names = list(dict.fromkeys(table.variant))
+    figure, groups = _by_corpus(table, 1.7 + 0.55 * len(names), sharey=True)
+    for ax, rows in groups:
+        ax.axvspan(-margin, margin, color=PALETTE[5], alpha=0.2, lw=0)
+        ax.axvline(0, color=GREY, lw=0.8)
+        for row in rows.to_dict("records"):
+            place, colour = names.index(row["variant"]), VERDICT_COLOURS.get(row["verdict"], GREY)
+            ax.plot([row["ci_low"], row["ci_high"]], [place, place], color=colour, lw=2)
+            ax.plot(row["difference"], place, "o", color=colour, ms=5)
+            note = row["verdict"] + (f"\n{row['diverged']:.0f} diverged" if row.get("diverged") else "")
+            ax.text(1.02, place, note, color=colour, va="center", transform=ax.get_yaxis_transform())
+        ax.set_yticks(range(len(names)), names)
+        against = control.iloc[0] if len(control) else "the control"
+        ax.set_xlabel(
+            f"loss minus {against} (nats per token)\n{level * 100:g}% interval; shaded: ±{margin:g}"
+        )
+        ax.set_ylim(len(names) - 0.5, -0.5)
+    return figure
+
+
+@themed
+def seeds_needed(table: pd.DataFrame) -> Figure:
+    """[variant, effect, seeds, corpus?]: how many seeds it takes to find an effect of each size."""
+    figure, groups = _by_corpus(table, sharey=True)
+    colour = colours(table.variant)
+    for ax, needs in groups:
+        for variant, rows in needs.groupby("variant", sort=False):
+            ax.plot(rows.effect, rows.seeds, "o-", ms=4, lw=1.2, color=colour[variant], label=_label(variant))
+        ax.set(xscale="log", yscale="log", xlabel="true difference (nats per token)")
+        _log_axis(ax.xaxis, needs.effect)
+        ladder = (2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)
+        _log_axis(ax.yaxis, (n for n in ladder if n <= max(10, 1.5 * table.seeds.max())))
+    groups[0][0].set_ylabel("seeds for 80% power")
+    _legend(figure, groups[0][0])
+    return figure
+
+
+@themed
+def wrong_winners(table: pd.DataFrame) -> Figure:
+    """[variant, same_seed, other_seeds, corpus?]: how often one run each ranks a pair against their means."""
+    names = list(dict.fromkeys(table.variant))
+    figure, groups = _by_corpus(table, 1.6 + 0.55 * len(names), sharey=True)
+    for ax, rows in groups:
+        for shift, column, label in ((-0.18, "same_seed", "same seed"), (0.18, "other_seeds", "other seeds")):
+            bars = ax.barh(rows.variant.map(names.index) + shift, rows[column], 0.34, label=label)
+            ax.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=9)
+        ax.set_yticks(range(len(names)), names)
+        ax.set(xlabel="pairs of runs with the wrong winner", xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+    _legend(figure, groups[0][0])
+    return figure
+
+
+@themed
+def calibration(table: pd.DataFrame) -> Figure:
+    """[effect_size, rate, error, theory]: how often `judge` calls a difference, simulated and in theory."""
+    figure, (ax,) = panels(width=7)
+    ax.plot(table.effect_size, table.theory, color=GREY, lw=1.2, label="noncentral t")
+    ax.errorbar(
+        table.effect_size, table.rate, 2 * table.error, fmt="o", ms=4, label="judge, ±2 standard errors"
+    )
+    ax.set(xlabel="true difference (standard deviations)", ylabel="studies called better or worse")
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend()
+    return figure

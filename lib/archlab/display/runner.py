@@ -1,0 +1,143 @@
+"""Running the notebooks with papermill."""
+
+import ast
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from archlab.errors import ArchlabError, unknown
+from archlab.files import data_dir, runs_dir, workbook_root, write_atomically, writing_to
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def root() -> Path:
+    if found := workbook_root():
+        return found
+    raise ArchlabError("there is no notebooks/ folder here or above; run this inside the workbook")
+
+
+def kernel_environment() -> dict[str, str]:
+    """What makes a kernel use this Python and these folders, wherever it starts."""
+    return {
+        "ARCHLAB_DATA": str(data_dir()),
+        "ARCHLAB_RUNS": str(runs_dir()),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+        "JUPYTER_PREFER_ENV_PATH": "1",
+    }
+
+
+def find_notebooks(names: Sequence[str]) -> list[Path]:
+    """Each name is a notebook's path, or its number or the start of its name. None means all."""
+    known = {path.stem: path for path in sorted((root() / "notebooks").glob("[0-9][0-9]_*.ipynb"))}
+    found = []
+    for name in names:
+        stem = name.removesuffix(".ipynb").zfill(2)
+        matches = [path for key, path in known.items() if key.startswith(stem) or key[3:].startswith(stem)]
+        if name.endswith(".ipynb") and Path(name).is_file():
+            matches = [Path(name).resolve()]
+        if not matches:
+            raise unknown("notebook", name, known)
+        found += matches
+    return list(dict.fromkeys(found or known.values()))
+
+
+def declared_parameters(path: Path) -> set[str]:
+    """The names that a notebook's `parameters` cell assigns. papermill's own inspection misses some."""
+    try:
+        cells = nbformat.reads(path.read_text("utf-8-sig"), 4).cells
+        trees = [ast.parse(cell.source) for cell in cells if "parameters" in cell.metadata.get("tags", ())]
+    except (ValueError, SyntaxError, AttributeError, nbformat.ValidationError) as error:
+        raise ArchlabError(f"cannot read the parameters of {path.name}: {str(error)[:120]}") from None
+    names = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name))
+    return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+
+
+def parse_value(text: str) -> Any:
+    """A number, list, dict, None or boolean if the text reads as one, and otherwise the text."""
+    words = {"true": True, "false": False, "none": None, "null": None}
+    try:
+        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        if text.startswith("[") and text.endswith("]"):  # a shell has eaten the quotes
+            return [parse_value(item.strip()) for item in text[1:-1].split(",")]
+        return text
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def run_notebooks(
+    names: Sequence[str], profile: str, parameters: Mapping[str, Any], refresh: bool = False
+) -> Iterator[Path]:
+    """Run each notebook and yield its folder of figures. A parameter goes to each notebook that has it."""
+    declared = {path: declared_parameters(path) for path in find_notebooks(names)}
+    accepted = set().union(*declared.values())
+    if "profile" in parameters:
+        raise ArchlabError("choose the profile with --profile")
+    if stray := parameters.keys() - accepted:
+        raise unknown("notebook parameter", min(stray), accepted - {"profile"})
+    if refresh and (profile != "quick" or parameters):
+        raise ArchlabError(
+            "--refresh stores the outputs of the plain quick profile; it takes no -p or --profile"
+        )
+    for path, own in declared.items():
+        folder = root() / "figures" / profile / path.stem
+        executed = root() / "figures" / "executed" / profile / path.name
+        given = {name: value for name, value in {"profile": profile, **parameters}.items() if name in own}
+        notebook = _execute(path, executed, {} if refresh else given)
+        if refresh:
+            _store_outputs(notebook, path)
+        yield folder
+
+
+def _execute(path: Path, executed: Path, parameters: dict[str, Any]) -> Any:
+    import papermill
+
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    bar = {"desc": path.stem, "unit": "cell", "disable": None, "leave": False}
+    try:
+        with writing_to(executed.parent), _environment(kernel_environment()):
+            return papermill.execute_notebook(
+                path,
+                executed,
+                parameters,
+                kernel_name="python3",
+                progress_bar=bar,
+                extra_arguments=["--log-level=ERROR"],
+            )
+    except papermill.PapermillExecutionError as error:
+        cells = [c for c in nbformat.read(executed, 4).cells if c.cell_type == "code"]
+        ours = [c for c in cells if "injected-parameters" not in c.metadata.get("tags", ())]
+        number = next((n for n, c in enumerate(ours, 1) if c.execution_count == error.exec_count), "?")
+        opening = error.source.strip().partition("\n")[0][:60]
+        reason = f"{error.ename}: {error.evalue}".strip().partition("\n")[0]
+        raise ArchlabError(
+            f"{path.name} failed in code cell {number} ({opening}): {reason}; the traceback is in {executed}"
+        ) from None
+    except RuntimeError as error:  # nbclient's way of saying that the kernel died or never started
+        raise ArchlabError(f"{path.name} stopped: {error}; the cells that ran are in {executed}") from None
+
+
+def _store_outputs(executed: Any, path: Path) -> None:
+    """Put a run's outputs into the source notebook, less what only means something in a live kernel."""
+    notebook = nbformat.read(path, 4)
+    for cell, ran in zip(notebook.cells, executed.cells, strict=True):
+        if cell.cell_type == "code":
+            kept = [o for o in ran.outputs if _WIDGET not in o.get("data", {}) and o.get("name") != "stderr"]
+            cell.outputs, cell.execution_count = kept, ran.execution_count
+    write_atomically(path, (nbformat.writes(notebook) + "\n").encode())

@@ -1,0 +1,72 @@
+"""One look for every figure. Figures never pass through pyplot, so nothing global changes or leaks."""
+
+import functools
+import io
+import textwrap
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import matplotlib
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+
+# Okabe and Ito's colour-blind-safe set, with the faint yellow last.
+PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442"]
+GREY = "#666666"
+VERDICT_COLOURS = {"better": PALETTE[2], "worse": PALETTE[1], "equivalent": PALETTE[0]}
+_STYLE: Any = sns.axes_style("whitegrid") | {
+    "axes.prop_cycle": cycler(color=PALETTE),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 11,
+    "font.sans-serif": ["DejaVu Sans"],
+    "grid.color": "#e8e8e8",
+    "image.cmap": "viridis",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "text.parse_math": False,  # a user's "$" or "_" in a label is only text
+    "text.usetex": False,
+}
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def themed(draw: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(draw)
+    def in_theme(*args: P.args, **kwargs: P.kwargs) -> R:
+        with matplotlib.rc_context(_STYLE):
+            return draw(*args, **kwargs)
+
+    return in_theme
+
+
+@themed
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+class Plot(Figure):
+    """A Figure that a notebook can show without pyplot having been started."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+def panels(columns: int = 1, width: float = 8.0, height: float = 3.2, **options: Any) -> tuple[Figure, Any]:
+    """A figure and its row of axes."""
+    figure = Plot(figsize=(width, height), layout="constrained")
+    return figure, figure.subplots(1, columns, squeeze=False, **options)[0]
+
+
+def colours(names: Iterable[Any]) -> dict[Any, str]:
+    return {name: PALETTE[i % len(PALETTE)] for i, name in enumerate(dict.fromkeys(names))}
+
+
+@themed
+def captioned(figure: Figure, caption: str) -> Figure:
+    lines = textwrap.fill(caption, int(figure.get_figwidth() * 16))
+    figure.supxlabel(lines, x=0.005, ha="left", fontsize=8, color=GREY)
+    return figure

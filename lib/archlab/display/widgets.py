@@ -1,0 +1,154 @@
+"""Controls for notebooks. Each wraps a plain function, so it can be tested and run without a browser."""
+
+import html
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as w
+from IPython.display import display
+from matplotlib.figure import Figure
+
+from archlab.display.theme import png
+from archlab.errors import ArchlabError
+from archlab.training.runs import Run, list_runs, load_run
+from archlab.training.train import train
+
+
+def _text(text: str) -> str:
+    return f'<pre style="white-space: pre-wrap; line-height: 1.3">{html.escape(text)}</pre>'
+
+
+def _control(name: str, choice: Any) -> w.Widget:
+    """A bool is a checkbox, a list a menu, and (values, start) a slider over those values."""
+    common = {"description": name, "style": {"description_width": "initial"}}
+    if isinstance(choice, bool):
+        return w.Checkbox(choice, indent=False, **common)
+    if isinstance(choice, tuple):
+        return w.SelectionSlider(options=list(choice[0]), value=choice[1], continuous_update=False, **common)
+    return w.Dropdown(options=choice, **common)
+
+
+def _row(*widgets: w.Widget) -> w.Box:
+    return w.Box(widgets, layout={"flex_flow": "row wrap"})
+
+
+class Explorer:
+    """A figure that is drawn again whenever one of its controls moves."""
+
+    def __init__(self, draw: Callable[..., Figure], **choices: Any) -> None:
+        self.controls = {name: _control(name, choice) for name, choice in choices.items()}
+        self._draw, self.message = draw, w.HTML()
+        # Drawn here and not in a callback, so an error fails the cell and a saved notebook has the picture.
+        first = self._picture()
+        display(w.VBox([_row(*self.controls.values()), self.message]))
+        self._handle = display(first, raw=True, display_id=True)
+        for control in self.controls.values():
+            control.observe(self._redraw, "value")
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self.controls.items()}
+
+    def _picture(self) -> dict[str, Any]:
+        return {"image/png": png(self._draw(**self.values)), "text/plain": "<figure>"}
+
+    def _redraw(self, _: Any) -> None:
+        try:
+            self._handle.update(self._picture(), raw=True)
+            self.message.value = ""
+        except Exception as error:  # left to ipywidgets, it would go to a log that nobody has open
+            self.message.value = _text(f"Not redrawn: {error}")
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class TrainButton:
+    """Trains `train(**arguments())` in the background, with a progress bar and a Stop button."""
+
+    def __init__(self, arguments: Callable[[], dict[str, Any]]) -> None:
+        self._arguments, self._stopping = arguments, threading.Event()
+        self.start = w.Button(description="Train", button_style="primary")
+        self.stop = w.Button(description="Stop", disabled=True)
+        self.bar, self.message = w.IntProgress(), w.HTML()
+        self.run: Run | None = None
+        self.start.on_click(self._start)
+        self.stop.on_click(lambda _: self._stopping.set())
+        display(w.VBox([_row(self.start, self.stop, self.bar), self.message]))
+
+    def _start(self, _: Any) -> None:
+        self._stopping.clear()
+        self.start.disabled, self.stop.disabled, self.message.value = True, False, _text("Starting")
+        # A thread, because a kernel that is busy training would not hear the Stop button.
+        self.thread = threading.Thread(target=self._train, daemon=True)
+        self.thread.start()
+
+    def _report(self, _: Any, row: dict[str, float]) -> None:
+        if row["step"] % 5 == 0:
+            self.bar.value = row["step"]
+            self.message.value = _text(f"step {row['step']}, loss {row['loss']:.3f}")
+        if self._stopping.is_set():
+            raise _StoppedError
+
+    def _train(self) -> None:
+        try:
+            arguments = self._arguments()
+            self.bar.value, self.bar.max = 0, arguments["steps"]
+            self.run = train(**arguments, progress=False, callbacks=[self._report])
+            self.bar.value, outcome = self.bar.max, self.run.problem or repr(self.run)
+        except _StoppedError:
+            outcome = "Stopped. Press Train to go on from here."
+        except Exception as error:
+            outcome = f"Not trained: {error}"
+        self.start.disabled, self.stop.disabled, self.message.value = False, True, _text(outcome)
+
+
+class PromptBox:
+    """Sample from any stored run. Refresh finds runs that were trained after the box was shown."""
+
+    def __init__(self, run: Run | None = None, prompt: str = "") -> None:
+        self.runs = w.Dropdown(description="run", layout={"width": "75%"})
+        self.prompt = w.Textarea(prompt, description="prompt", layout={"width": "75%"})
+        self.controls = {
+            "max_new_tokens": _control("tokens", ([20, 50, 100, 200, 500, 1000], 200)),
+            "temperature": _control("temperature", ([n / 10 for n in range(21)], 0.8)),
+            "top_k": _control("top_k", (["all", 1, 2, 5, 10, 20, 50, 100], "all")),
+            "top_p": _control("top_p", ([n / 20 for n in range(1, 21)], 1.0)),
+            "seed": _control("seed", (range(21), 0)),
+        }
+        self.stop = w.Text(description="stop at", placeholder="any text; \\n is a line end")
+        self.generate = w.Button(description="Generate", button_style="primary")
+        self.refresh, self.output = w.Button(description="Refresh runs"), w.HTML()
+        self._opened = run
+        self._list_runs(None)
+        self.refresh.on_click(self._list_runs)
+        self.generate.on_click(self._generate)
+        rows = _row(self.runs, self.refresh), self.prompt, _row(*self.controls.values(), self.stop)
+        display(w.VBox([*rows, self.generate, self.output]))
+
+    def _list_runs(self, _: Any) -> None:
+        chosen = self.runs.value or (self._opened and self._opened.id)
+        stored = [row for row in list_runs().to_dict("records")[::-1] if row["step"]]
+        label = "{id:.8}  {variant} on {corpus}, {status}, loss {val_loss:.3f}  {changes}"
+        self.runs.options = [(label.format(**row), row["id"]) for row in stored]
+        ids = [row["id"] for row in stored]
+        self.runs.value = chosen if chosen in ids else next(iter(ids), None)
+
+    def _generate(self, _: Any) -> None:
+        self.output.value = _text("Sampling")
+        try:
+            if self.runs.value is None:
+                raise ArchlabError("no run is stored yet; train one, then press Refresh runs")
+            if (
+                self._opened is None
+                or self._opened.id != self.runs.value
+                or self._opened.status == "unfinished"
+            ):
+                self._opened = load_run(self.runs.value)
+            sampling = {name: c.value for name, c in self.controls.items() if c.value != "all"}
+            stop = self.stop.value.replace("\\n", "\n") or ()
+            self.output.value = _text(self._opened.generate(self.prompt.value, stop=stop, **sampling))
+        except Exception as error:
+            self.output.value = _text(f"Nothing generated: {error}")
