@@ -19,6 +19,8 @@ from archlab.training.loop import Callback
 from archlab.training.train import Job, execute
 
 ATTEMPTS = 3  # a run that takes this many workers down with it is the cause, not a victim
+# loky takes a worker that has grown by 300 MB for a leak and replaces it; a model is not a leak.
+NO_RECYCLING = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**50)}
 _IDLE_SECONDS = 120
 _WORKER_BYTES = 600 << 20  # Python and torch, before any model
 
@@ -61,7 +63,11 @@ def _submit(seat: Seat, job: Job, split: str, root: Path) -> Future[None]:
     if seat not in _pools:
         env = {"OMP_NUM_THREADS": str(n_threads)} | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
         _pools[seat] = loky.ProcessPoolExecutor(
-            1, timeout=_IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(), n_threads), env=env
+            1,
+            timeout=_IDLE_SECONDS,
+            initializer=_serve,
+            initargs=(os.getpid(), n_threads),
+            env=env | NO_RECYCLING,
         )
     try:
         future: Future[None] = _pools[seat].submit(complete, job, split, root)

@@ -60,7 +60,9 @@ class Optimizers:
             self._parts.append(torch.optim.SGD(groups, momentum=settings.momentum))
         else:
             kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-            self._parts.append(kind(groups, betas=(settings.beta1, settings.beta2), fused=settings.fast))
+            self._parts.append(
+                kind(groups, betas=(settings.beta1, settings.beta2), fused=settings.fast or None)
+            )
 
     def step(self, lr: float) -> None:
         for part in self._parts:

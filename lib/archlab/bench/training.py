@@ -1,0 +1,151 @@
+"""Our training beside the yardsticks."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from archlab.bench.race import Entrant, race
+from archlab.bench.scale import BY_WORD, NANOGPT, Scale
+from archlab.errors import warn
+from archlab.studies.sweeps import Sweeper, sweeper
+from archlab.studies.tuning import TUNING_SEED, tune
+from archlab.training import hardware
+from archlab.training.train import Job
+
+_SPEED = [
+    "entrant",
+    "group",
+    "precision",
+    "step_ms",
+    "speedup",
+    "tokens_per_s",
+    "peak_gflops",
+    "share_of_peak",
+]
+_MEMORY = ["peak_mib", "training_mib"]
+_RUNG = 1.1  # between the step budgets that are tried
+# glibc then never hands memory back: the kindest allocator for the plain step's huge logits.
+_KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+
+
+def _job(variant: str, corpus: str, **settings: Any) -> Job:
+    return Job.read(variant, corpus, settings).settled([hardware.survey()])
+
+
+def _precisions() -> list[str]:
+    return ["bf16", "fp32"] if hardware.survey()["native_bf16"] else ["fp32"]
+
+
+def _ours(name: str, group: str, job: Job) -> list[Entrant]:
+    return [Entrant(name, group, job.but(precision=precision)) for precision in _precisions()]
+
+
+def _yardsticks(job: Job) -> list[Entrant]:
+    job = job.but(precision="fp32", fast=False)
+    entrants = [Entrant("plain GPT", "yardstick", job, "plain")]
+    if find_spec("transformers"):
+        return [*entrants, Entrant("transformers GPT-2", "yardstick", job, "gpt2")]
+    warn('transformers is not installed, so its GPT-2 is left out; pip install -e ".[bench]" adds it')
+    return entrants
+
+
+def step(scale: Scale) -> pd.DataFrame:
+    """One training step by character at nanoGPT's CPU size."""
+    steps = scale.steps(200)
+    same = _job("classic", scale.characters, **NANOGPT | {"steps": steps})
+    entrants = [
+        *_yardsticks(same),
+        Entrant("ours, fast=False", "same model", same.but(precision="fp32", fast=False)),
+        *_ours("ours", "same model", same),
+        *_ours("baseline", "better recipe", _job("baseline", scale.characters, steps=steps)),
+    ]
+    table = race(entrants, score_tokens=1024)
+    return table.assign(speedup=table.step_ms[0] / table.step_ms)[_SPEED + _MEMORY]
+
+
+def words(scale: Scale) -> pd.DataFrame:
+    """One training step by word, where the output layer is most of the work."""
+    size = BY_WORD | {"steps": scale.steps(80)}
+    same = _job("classic", scale.words, **NANOGPT | size)
+    plain = Entrant("plain GPT", "yardstick", same.but(precision="fp32", fast=False), "plain")
+    entrants = [
+        plain,
+        replace(plain, name="plain GPT, tuned allocator", env=_KEEP_ALL_MEMORY),
+        *_ours("ours", "same model", same),
+        Entrant("ours, another seed", "same model", same.but(seed=1)),
+        *_ours("baseline", "better recipe", _job("baseline", scale.words, **size)),
+    ]
+    table = race(entrants, score_tokens=16384)
+    table["speedup"] = table.step_ms[0] / table.step_ms
+    table["curve_gap"] = [np.abs(np.subtract(curve, table.curve[0])).mean() for curve in table.curve]
+    return table[[*_SPEED, *_MEMORY, "curve_gap", "val_loss"]]
+
+
+def _fewest_steps(job: Job, target: float, start: int, runner: Sweeper) -> int:
+    """The shortest whole schedule, on a ladder through `start`, that reaches `target` on the tuning seed."""
+
+    def budget(rung: int) -> int:
+        return max(1, round(start * _RUNG**rung))
+
+    reached: dict[int, bool] = {}
+    rungs = [0, -1]
+    while rungs:
+        trials = [job.but(steps=budget(rung), seed=TUNING_SEED) for rung in rungs]
+        reached |= zip(
+            rungs, runner.table(trials, ["search"] * len(rungs), "budgets").score <= target, strict=True
+        )
+        if not any(reached.values()):
+            rungs = [max(reached) + 1, max(reached) + 2] if max(reached) < 20 else []
+        else:
+            rungs = (
+                [min(reached) - 1, min(reached) - 2]
+                if reached[min(reached)] and budget(min(reached)) > 1
+                else []
+            )
+    return budget(min((rung for rung in reached if reached[rung]), default=max(reached)))
+
+
+def recipe(scale: Scale) -> pd.DataFrame:
+    """Time to the validation loss at which the plain recipe ends, as a mean over seeds."""
+    steps = scale.steps(NANOGPT["steps"])
+    same = _job("classic", scale.characters, **NANOGPT | {"steps": steps})
+    better = _job("baseline", scale.characters)
+    # Untimed, and with a seed that the race does not use. Our trainer stands in for the plain one.
+    with sweeper(None, None, True) as runner:
+        rough = runner.table([same.but(seed=seed) for seed in (TUNING_SEED, TUNING_SEED + 1)], ["plain"] * 2)
+        rates = tune({"plain": same.but(steps=steps * 3 // 4)}, 2 * same.settings.lr, runner)
+        tuned = same.but(lr=float(rates[rates.chosen].lr.iloc[0]))
+        tuned = tuned.but(steps=_fewest_steps(tuned, rough.score.mean(), steps * 3 // 4, runner))
+        better = better.but(steps=_fewest_steps(better, rough.score.mean(), steps // 10, runner))
+    entrants = [
+        *_yardsticks(same),
+        Entrant("ours", "same model", same),
+        Entrant("plain GPT, tuned lr", "better recipe", tuned.but(precision="fp32", fast=False), "plain"),
+        *_ours("baseline", "better recipe", better),
+    ]
+    table = _mean_over_seeds(entrants, scale.seeds)
+    target = table.val_loss[0]
+    # A budget that falls short on the real seeds is raised until it does not.
+    for _ in range(10):
+        short = table.index[(table.group == "better recipe") & (table.val_loss > target)]
+        if short.empty:
+            break
+        for i in short:
+            job = entrants[i].job
+            entrants[i] = replace(entrants[i], job=job.but(steps=int(job.settings.steps * _RUNG) + 1))
+        table.loc[short] = _mean_over_seeds([entrants[i] for i in short], scale.seeds).set_axis(short)
+    return table.assign(reached=table.val_loss <= target, speedup=table.seconds[0] / table.seconds)
+
+
+def _mean_over_seeds(entrants: list[Entrant], seeds: int) -> pd.DataFrame:
+    races = [race([replace(e, job=e.job.but(seed=seed)) for e in entrants]) for seed in range(seeds)]
+    table = races[0][["entrant", "group", "precision", "steps", "lr"]].copy()
+    for column in ("val_loss", "seconds"):
+        values = pd.concat([one[column] for one in races], axis=1)
+        table[column], table[f"{column}_min"], table[f"{column}_max"] = (
+            values.agg(how, axis=1) for how in ("mean", "min", "max")
+        )
+    return table

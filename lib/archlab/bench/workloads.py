@@ -1,0 +1,118 @@
+"""Benchmarks of whole jobs: generating, sweeping, preparing a large corpus, training to a perplexity."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any, TypeVar
+
+import pandas as pd
+
+import archlab.studies.sweeps
+from archlab.bench.race import own_process, peak_mib
+from archlab.bench.scale import BY_WORD, Scale
+from archlab.data.corpus import load_corpus
+from archlab.data.sources import SPLITS, find_source
+from archlab.files import data_dir
+from archlab.models.generation import Sampling, sample
+from archlab.studies.executors import dismiss_workers
+from archlab.training.train import build, train
+
+T = TypeVar("T")
+# Several passes over 2M tokens overfit a 4.7M-parameter model unless it is regularised.
+LONG_BY_WORD: dict[str, Any] = BY_WORD | {"dropout": 0.1, "weight_decay": 0.05}
+
+
+def _timed(work: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[float, T]:
+    began = time.perf_counter()
+    result = work(*args, **kwargs)
+    return time.perf_counter() - began, result
+
+
+@contextmanager
+def _with_empty_store() -> Iterator[Callable[..., Any]]:
+    """Call functions in a new process whose run store starts empty."""
+    with tempfile.TemporaryDirectory() as store:
+        env = {"ARCHLAB_RUNS": store, "ARCHLAB_DATA": str(data_dir())}
+        with own_process(env) as pool:
+            yield lambda *call: pool.submit(*call).result()
+
+
+def generate(scale: Scale) -> pd.DataFrame:
+    """Sampling 512 tokens from baseline with and without the cache, inside the context and past it."""
+    rows = []
+    for context in (512, 64):
+        model = build("baseline", vocab_size=65, max_seq_len=context, zero_init=False)
+        seconds: dict[bool, list[float]] = {True: [], False: []}
+        texts = set()
+        for cache in [True, False] * scale.seeds:
+            elapsed, text = _timed(
+                tuple, sample(model, [0], Sampling.read({"max_new_tokens": 512, "cache": cache}))
+            )
+            seconds[cache].append(elapsed)
+            texts.add(text)
+        cached, uncached = median(seconds[True]), median(seconds[False])
+        rows.append((context, uncached, cached, uncached / cached, len(texts) == 1))
+    return pd.DataFrame(rows, columns=["max_seq_len", "uncached_s", "cached_s", "speedup", "same_text"])
+
+
+def _sweep_twice(corpus: str, steps: int, workers: int | None) -> list[float]:
+    runs = [{"seed": seed} for seed in range(10)]
+    try:
+        return [
+            _timed(archlab.studies.sweeps.sweep, runs, corpus, steps=steps, workers=workers)[0] for _ in "12"
+        ]
+    finally:
+        dismiss_workers()
+
+
+def sweep(scale: Scale) -> pd.DataFrame:
+    """Ten runs of baseline from an empty store, in series and on local workers, whose start-up counts."""
+    rows = []
+    for mode in ("series", "parallel", "parallel", "series")[: 2 if scale.seeds == 1 else 4]:
+        with _with_empty_store() as call:
+            rows.append(
+                (
+                    mode,
+                    *call(_sweep_twice, scale.characters, scale.steps(200), 1 if mode == "series" else None),
+                )
+            )
+    table = pd.DataFrame(rows, columns=["mode", "seconds", "repeated_call_s"])
+    return table.assign(speedup=table[table["mode"] == "series"].seconds.mean() / table.seconds)
+
+
+def _prepare_and_train(folder: Path, steps: int) -> dict[str, float]:
+    seconds, corpus = _timed(load_corpus, folder, "word")
+    measured = {"train_tokens": len(corpus.train), "prepare_s": seconds, "prepare_mib": peak_mib()}
+    train("baseline", corpus, progress=False, device="cpu", steps=steps, **BY_WORD)
+    return measured | {"training_mib": peak_mib()}
+
+
+def scaling(scale: Scale) -> pd.DataFrame:
+    """Preparing a corpus by word and training on it, as its training text is repeated ten times."""
+    source, rows = find_source(scale.words), []
+    for copies in (1, 10):
+        with tempfile.TemporaryDirectory() as folder, _with_empty_store() as call:
+            for split in SPLITS:
+                text = "".join(source.text(split)) * (copies if split == "train" else 1)
+                Path(folder, f"{split}.txt").write_text(text, "utf-8")
+            rows.append({"copies": copies} | call(_prepare_and_train, Path(folder), scale.steps(60)))
+    table = pd.DataFrame(rows)
+    return table.assign(
+        time_ratio=table.prepare_s / table.prepare_s[0],
+        memory_ratio=table.training_mib / table.training_mib[0],
+    )
+
+
+def _train_by_word(corpus: str, steps: int) -> dict[str, Any]:
+    seconds, run = _timed(train, "baseline", corpus, steps=steps, **LONG_BY_WORD)
+    scores = {"valid_perplexity": run.perplexity, "test_perplexity": run.evaluate("test")["perplexity"]}
+    return {"precision": run.settings["precision"], "steps": run.step, "minutes": seconds / 60} | scores
+
+
+def perplexity(scale: Scale) -> pd.DataFrame:
+    """A 2-layer baseline by word, timed from raw text to its validation score."""
+    with _with_empty_store() as call:
+        return pd.DataFrame([call(_train_by_word, scale.words, scale.steps(3000))])
