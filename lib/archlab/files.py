@@ -45,18 +45,23 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise ArchlabError(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the whole new one, even if this process is killed."""
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Write to the yielded path. A reader of `path` sees the old file or the whole new one, come what may."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     with writing_to(path.parent):
         try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
+            yield draft
+            with draft.open("r+b") as file:
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with drafting(path) as draft:
+        draft.write_bytes(content)
 
 
 def file_hash(path: Path, algorithm: str = "sha256") -> str:

@@ -26,6 +26,9 @@ def seeded(*names: object, device: torch.device | None = None) -> Iterator[None]
     kind = device.type if device else "cpu"
     with _TURN, torch.random.fork_rng([] if kind == "cpu" else [device], device_type=kind):
         torch.default_generator.manual_seed(seed)
-        if kind != "cpu":
-            torch.get_device_module(kind).manual_seed(seed)
+        if kind == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        elif kind == "mps":
+            torch.mps.manual_seed(seed)
         yield

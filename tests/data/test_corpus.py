@@ -45,6 +45,7 @@ def test_words_follow_wikitexts_convention_on_official_splits(tmp_path):
     assert limited.decode(limited.train) == "\n= <unk> =\n\na <unk> <unk> a\n\n"
 
 
+@pytest.mark.filterwarnings("ignore:.*never occur in training")
 @pytest.mark.parametrize("tokenizer", ["char", "word", "bpe"])
 def test_tokenizers_learn_nothing_from_held_out_text(tmp_path, tokenizer):
     fitted = []
@@ -176,3 +177,15 @@ def test_a_notebook_and_a_shell_resolve_the_same_folders(tmp_path, monkeypatch):
     for place in ("book", "book/notebooks"):
         monkeypatch.chdir(tmp_path / place)
         assert (files.data_dir(), files.runs_dir()) == (tmp_path / "corpora", tmp_path / "book/data/runs")
+
+
+def test_a_lone_held_out_file_is_never_trained_on(tmp_path):
+    saved(tmp_path, TEXT, "two/train.txt")
+    saved(tmp_path, TEXT, "two/test.txt")
+    with pytest.raises(archlab.ArchlabError, match=r"test\.txt, but splits come in threes"):
+        archlab.load_corpus(tmp_path / "two")
+
+
+def test_many_unseen_words_are_pointed_out(tmp_path):
+    with pytest.warns(archlab.ArchlabWarning, match="of the validation tokens .* never occur in training"):
+        archlab.load_corpus(saved(tmp_path, "".join(f"the word{i}\n" for i in range(300))), "word")

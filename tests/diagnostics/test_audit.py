@@ -107,6 +107,10 @@ FAULTS = {
         "causal",
         lambda: Toy(lambda s, x: honest(s, x) + s.gate * x.flip(1), gate=gate()),
     ),
+    "behind a one-way gate": (
+        "causal",
+        lambda: Toy(lambda s, x: honest(s, x) + s.gate.relu() * x.flip(1), gate=gate()),
+    ),
     "across the batch": ("batch", lambda: Toy(lambda s, x: honest(s, x) - x.mean(0))),
     "from the previous row": ("batch", lambda: Toy(lambda s, x: honest(s, x) + x.cumsum(0))),
     "batch norm": ("batch", lambda: Toy(lambda s, x: s.norm(honest(s, x).mT).mT, norm=nn.BatchNorm1d(D))),
@@ -127,6 +131,12 @@ HONEST = {
     "FFT held in fp32": lambda: Toy(lambda s, x: by_fft(s, x.float()).to(x.dtype)),
     "an LSTM": lambda: Toy(lambda s, x: s.lstm(x)[0], lstm=nn.LSTM(D, D, batch_first=True)),
     "a zero layer": lambda: Toy(lambda s, x: s.out(honest(s, x)), out=zeroed()),
+    "a frozen mask and a positive scale": lambda: Toy(
+        lambda s, x: attend(x * s.tau.sqrt(), s.seen[: x.shape[1], : x.shape[1]] == 0),
+        seen=nn.Parameter(torch.ones(T, T).tril(), requires_grad=False),
+        tau=nn.Parameter(torch.tensor(0.01)),
+    ),
+    "bf16 weights": lambda: Toy(honest).bfloat16(),
     "keeping its last output": lambda: Toy(remembering),
     "torch's encoder layer": lambda: Toy(
         lambda s, x: s.layer(x, future(x)), layer=nn.TransformerEncoderLayer(D, 2, 32, batch_first=True)
@@ -190,6 +200,13 @@ def test_built_in_variants_fail_without_their_mask(variant):
 def test_a_broken_generation_cache_fails(monkeypatch):
     monkeypatch.setattr(SoftmaxKernel, "step", lambda self, q, k, v, mask, state: self(q, k, v, mask))
     assert list(archlab.audit(archlab.build(vocab_size=V, **SMALL)).findings.check) == ["cache"]
+
+
+def test_a_kernel_that_teaches_its_queries_nothing_fails(monkeypatch):
+    usual = SoftmaxKernel.forward
+    monkeypatch.setattr(SoftmaxKernel, "forward", lambda self, q, *rest: usual(self, q.detach(), *rest))
+    (detail,) = archlab.audit(archlab.build("classic", vocab_size=V, **SMALL)).findings.detail
+    assert detail.startswith("the q part of stack.blocks.0.attention.qkv.weight")
 
 
 def test_warnings_are_reported_and_do_not_fail():

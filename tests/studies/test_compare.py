@@ -15,7 +15,7 @@ HERE = TINY | {"workers": 1}
 
 
 def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
-    variants = {"baseline": {}, "same": {}, "blind": {"variant": "classic", "d_model": 2, "n_heads": 1}}
+    variants = {"baseline": {}, "same": {}, "classic": {"d_model": 2, "n_heads": 1}}
     study = archlab.compare(variants, text, 3, **HERE | {"steps": 30})
     assert list(study.table.verdict) == ["control", "equivalent", "worse"]
     assert (study.table[["parameters", "flops_per_token", "train_seconds"]] > 0).all(axis=None)
@@ -25,6 +25,7 @@ def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
         assert best.score == trials.score.min() and {best.lr / 2, best.lr * 2} <= set(trials.lr)
         assert set(study.runs[study.runs.variant == variant].lr) == {best.lr}
     assert list(study.runs.score) == [archlab.load_run(i).val_loss for i in study.runs.run_id]
+    assert [archlab.load_run(i).variant for i in study.runs.run_id[:3]] == ["baseline", "baseline", "classic"]
     confirmed = study.confirm()
     assert list(confirmed.runs.score) == [
         archlab.load_run(i).evaluate("test")["loss"] for i in confirmed.runs.run_id

@@ -109,7 +109,7 @@ def test_a_diverged_run_is_counted_and_cannot_win(lost):
     judged = archlab.judge(
         table(baseline=BASE, gone=[lost] * 5, some=but_one(BASE), good=BASE - 0.5 + WOBBLE)
     )
-    assert list(judged.diverged) == [5, 1, 0] and set(judged.seeds) == {5}
+    assert list(judged.diverged) == [5, 1, 0] and list(judged.pairs) == [0, 4, 5]
     assert judged.p_holm[2] == pytest.approx(3 * judged.p_value[2])
 
 

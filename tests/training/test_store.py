@@ -153,14 +153,15 @@ def test_asking_again_trains_nothing_and_any_real_change_is_a_new_run(text, tmp_
         archlab.train(corpus=text, **TINY | change)
     text.write_text(prose(seed=1), "utf-8")
     archlab.train(corpus=text, **TINY)
-    monkeypatch.setattr(train_module, "NUMERICS", -1)
-    archlab.train(corpus=text, **TINY)
-    assert archlab.list_runs().id.nunique() == 7
+    for name in ("NUMERICS", "RUNNING"):  # a release with other numerics, then an edited checkout
+        monkeypatch.setattr(f"archlab.training.numerics.{name}", "other")
+        archlab.train(corpus=text, **TINY)
+    assert archlab.list_runs().id.nunique() == 8
     old = archlab.load_run(first.id[:8])
     assert same_weights(old.model, first.model)
     with pytest.raises(archlab.ArchlabError, match="no longer the text"):
         old.evaluate("test")
-    assert old.evaluate("test", archlab.load_corpus(copy))["loss"] > 0
+    assert old.evaluate("test", copy)["loss"] > 0
 
 
 def test_two_processes_share_one_run(text):

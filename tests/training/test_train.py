@@ -32,6 +32,7 @@ def test_our_loop_follows_an_independent_model_and_loop(text):
     assert list(run.history.loss) == pytest.approx([row["loss"] for row in plain.history], abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*never occur in training")
 @pytest.mark.parametrize("tokenizer", ["char", "byte", "word", "bpe"])
 def test_scores_cover_the_whole_split(text, tokenizer):
     run, corpus = (
@@ -163,3 +164,20 @@ def test_precision_is_bf16_only_where_every_machine_has_it(text, monkeypatch):
         hardware.settle(Settings(), [native, native | {"device": "cuda"}])
     monkeypatch.setattr(hardware, "_cpu", lambda: {"avx2": True})
     assert archlab.train(corpus=text, **TINY).settings["precision"] == "fp32"
+
+
+def test_a_callback_that_edits_the_weights_stores_nothing_of_it(text):
+    def prune(model, row):
+        with torch.no_grad():
+            model.head.weight.zero_()
+
+    with pytest.raises(archlab.ArchlabError, match="may only measure"):
+        archlab.train(corpus=text, callbacks=[prune], **TINY)
+    assert list(archlab.list_runs().step) == [0]
+
+
+def test_a_setting_that_does_nothing_is_pointed_out():
+    with pytest.warns(
+        archlab.ArchlabWarning, match="momentum has no effect on classic with optimizer='adamw'"
+    ):
+        resolve("classic", {"momentum": 0.5})

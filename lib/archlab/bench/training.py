@@ -26,6 +26,7 @@ _SPEED = [
     "share_of_peak",
 ]
 _MEMORY = ["peak_mib", "training_mib"]
+_SAFETY = 0.005  # nats, about the noise of one seed
 _RUNG = 1.1  # between the step budgets that are tried
 # glibc then never hands memory back: the kindest allocator for the plain step's huge logits.
 _KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
@@ -56,8 +57,10 @@ def step(scale: Scale) -> pd.DataFrame:
     """One training step by character at nanoGPT's CPU size."""
     steps = scale.steps(200)
     same = _job("classic", scale.characters, **NANOGPT | {"steps": steps})
+    yardsticks = _yardsticks(same)
     entrants = [
-        *_yardsticks(same),
+        *yardsticks,
+        replace(yardsticks[0], name="plain GPT, tuned allocator", env=_KEEP_ALL_MEMORY),
         Entrant("ours, fast=False", "same model", same.but(precision="fp32", fast=False)),
         *_ours("ours", "same model", same),
         *_ours("baseline", "better recipe", _job("baseline", scale.characters, steps=steps)),
@@ -116,10 +119,11 @@ def recipe(scale: Scale) -> pd.DataFrame:
     # Untimed, and with a seed that the race does not use. Our trainer stands in for the plain one.
     with sweeper(None, None, True) as runner:
         rough = runner.table([same.but(seed=seed) for seed in (TUNING_SEED, TUNING_SEED + 1)], ["plain"] * 2)
+        goal = rough.score.mean() - _SAFETY
         rates = tune({"plain": same.but(steps=steps * 3 // 4)}, 2 * same.settings.lr, runner)
         tuned = same.but(lr=float(rates[rates.chosen].lr.iloc[0]))
-        tuned = tuned.but(steps=_fewest_steps(tuned, rough.score.mean(), steps * 3 // 4, runner))
-        better = better.but(steps=_fewest_steps(better, rough.score.mean(), steps // 10, runner))
+        tuned = tuned.but(steps=_fewest_steps(tuned, goal, steps * 3 // 4, runner))
+        better = better.but(steps=_fewest_steps(better, goal, steps // 10, runner))
     entrants = [
         *_yardsticks(same),
         Entrant("ours", "same model", same),
@@ -128,7 +132,7 @@ def recipe(scale: Scale) -> pd.DataFrame:
     ]
     table = _mean_over_seeds(entrants, scale.seeds)
     target = table.val_loss[0]
-    # A budget that falls short on the real seeds is raised until it does not.
+    # A budget that falls short on the real seeds is raised, and raced against the plain GPT again.
     for _ in range(10):
         short = table.index[(table.group == "better recipe") & (table.val_loss > target)]
         if short.empty:
@@ -136,8 +140,9 @@ def recipe(scale: Scale) -> pd.DataFrame:
         for i in short:
             job = entrants[i].job
             entrants[i] = replace(entrants[i], job=job.but(steps=int(job.settings.steps * _RUNG) + 1))
-        table.loc[short] = _mean_over_seeds([entrants[i] for i in short], scale.seeds).set_axis(short)
-    return table.assign(reached=table.val_loss <= target, speedup=table.seconds[0] / table.seconds)
+        again = _mean_over_seeds([entrants[i] for i in (0, *short)], scale.seeds)
+        table.loc[short] = again[1:].set_axis(short)
+    return table.assign(reached=table.val_loss <= target)
 
 
 def _mean_over_seeds(entrants: list[Entrant], seeds: int) -> pd.DataFrame:
@@ -148,4 +153,4 @@ def _mean_over_seeds(entrants: list[Entrant], seeds: int) -> pd.DataFrame:
         table[column], table[f"{column}_min"], table[f"{column}_max"] = (
             values.agg(how, axis=1) for how in ("mean", "min", "max")
         )
-    return table
+    return table.assign(speedup=table.seconds[0] / table.seconds)

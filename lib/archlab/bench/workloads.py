@@ -33,11 +33,14 @@ def _timed(work: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[float, T]
 
 @contextmanager
 def _with_empty_store() -> Iterator[Callable[..., Any]]:
-    """Call functions in a new process whose run store starts empty."""
+    """Call functions, each in a new process, over one run store that starts empty."""
+
+    def call(*function_and_arguments: Any) -> Any:
+        with own_process({"ARCHLAB_RUNS": store, "ARCHLAB_DATA": str(data_dir())}) as pool:
+            return pool.submit(*function_and_arguments).result()
+
     with tempfile.TemporaryDirectory() as store:
-        env = {"ARCHLAB_RUNS": store, "ARCHLAB_DATA": str(data_dir())}
-        with own_process(env) as pool:
-            yield lambda *call: pool.submit(*call).result()
+        yield call
 
 
 def generate(scale: Scale) -> pd.DataFrame:
@@ -83,23 +86,27 @@ def sweep(scale: Scale) -> pd.DataFrame:
     return table.assign(speedup=table[table["mode"] == "series"].seconds.mean() / table.seconds)
 
 
-def _prepare_and_train(folder: Path, steps: int) -> dict[str, float]:
+def _prepare(folder: Path) -> dict[str, float]:
     seconds, corpus = _timed(load_corpus, folder, "word")
-    measured = {"train_tokens": len(corpus.train), "prepare_s": seconds, "prepare_mib": peak_mib()}
-    train("baseline", corpus, progress=False, device="cpu", steps=steps, **BY_WORD)
-    return measured | {"training_mib": peak_mib()}
+    return {"train_tokens": len(corpus.train), "prepare_s": seconds, "prepare_mib": peak_mib()}
+
+
+def _train(folder: Path, steps: int) -> dict[str, float]:
+    train("baseline", folder, progress=False, device="cpu", steps=steps, **BY_WORD)
+    return {"training_mib": peak_mib()}
 
 
 def scaling(scale: Scale) -> pd.DataFrame:
     """Preparing a corpus by word and training on it, as its training text is repeated ten times."""
     source, rows = find_source(scale.words), []
-    for copies in (1, 10):
+    for copies in (1, 10) * scale.seeds:
         with tempfile.TemporaryDirectory() as folder, _with_empty_store() as call:
             for split in SPLITS:
                 text = "".join(source.text(split)) * (copies if split == "train" else 1)
                 Path(folder, f"{split}.txt").write_text(text, "utf-8")
-            rows.append({"copies": copies} | call(_prepare_and_train, Path(folder), scale.steps(60)))
-    table = pd.DataFrame(rows)
+            prepared = call(_prepare, Path(folder))
+            rows.append({"copies": copies} | prepared | call(_train, Path(folder), scale.steps(30)))
+    table = pd.DataFrame(rows).groupby(["copies", "train_tokens"], as_index=False).median()
     return table.assign(
         time_ratio=table.prepare_s / table.prepare_s[0],
         memory_ratio=table.training_mib / table.training_mib[0],

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from archlab.data.sources import SPLITS, Source, find_source
 from archlab.data.tokenizers import TOKENIZERS, Tokenizer, in_whole_words
-from archlab.errors import ArchlabError, unknown
+from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import file_hash, json_hash, runs_dir, write_atomically, writing_to
 from archlab.options import Options
 
@@ -135,6 +135,12 @@ def _prepare(source: Source, config: DataConfig, folder: Path) -> dict[str, Any]
     tokenizer = tokenizer.admitting(chain(source.text("valid"), source.text("test")))
     write_atomically(folder / "tokenizer.json", tokenizer.to_json())
     splits = {split: _write_ids(source, split, tokenizer, folder) for split in SPLITS}
+    unseen = splits["valid"]["unknown"] / splits["valid"]["tokens"]
+    if unseen > 0.01 and not splits["train"]["unknown"]:
+        warn(
+            f"{unseen:.0%} of the validation tokens of {source.name} never occur in training, which distorts "
+            "its scores; use tokenizer='bpe', or with words a smaller vocab_size"
+        )
     sha256 = {name: file_hash(folder / name) for name in FILES}
     index = {"vocab_size": tokenizer.vocab_size, "splits": splits, "sha256": sha256}
     write_atomically(folder / "index.json", json.dumps(index).encode())

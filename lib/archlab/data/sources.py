@@ -84,7 +84,7 @@ def _own_files(path: Path) -> list[list[Path]]:
         raise ArchlabError(f"{path} is a table, not running text; save its text column as a .txt file")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise ArchlabError(f"{path} holds {size / 2**30:.1f} GiB; the limit is {MAX_BYTES >> 30} GiB")
-    if len(files) >= len(SPLITS):
+    if len(files) > 1:
         named: dict[str, list[Path]] = {split: [] for split in SPLITS}
         for file in files:
             words = re.findall("[a-z]+", file.relative_to(path).as_posix().lower())
@@ -94,6 +94,11 @@ def _own_files(path: Path) -> list[list[Path]]:
         if all(named.values()):
             _warn_skipped(path, sorted(set(files).difference(*named.values())), "in no one split")
             return list(named.values())
+        if named["train"] and (held_out := named["valid"] or named["test"]):
+            raise ArchlabError(
+                f"{path} has a training file and {held_out[0].name}, but splits come in threes (train, valid "
+                f"and test); add the third, or pass {named['train'][0].name} alone to cut it 90/5/5"
+            )
     return [files]
 
 

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -120,7 +121,7 @@ class WordTokenizer(Tokenizer):
         return cls([EOS, UNK, *words][:vocab_size])
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array([self._ids.get(word, self.unknown) for word in self._words(text)], np.int32)
+        return np.fromiter(map(self._ids.get, self._words(text), repeat(self.unknown)), np.int32)
 
     def decode(self, ids: Sequence[int]) -> str:
         return re.sub(" ?\n ?", "\n", " ".join(self.state[i] if i else "\n" for i in ids))

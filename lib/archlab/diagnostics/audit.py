@@ -71,8 +71,9 @@ def audit(
 
 def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> list[Finding]:
     given = Probe(model, vocab_size, seed)
-    shaken = Probe(model, vocab_size, seed).perturb(stream(seed, "perturbation"))
-    probes = {"perturbed": shaken, "given": given}
+    # Both ways, because a gate that starts shut may open in one direction only.
+    shaken, opposite = (Probe(model, vocab_size, seed).perturb(direction) for direction in (1, -1))
+    probes = {"perturbed": shaken, "oppositely perturbed": opposite, "given": given}
     ids = leaks.random_ids(vocab_size, length, stream(seed, "tokens"))
     paths = [Path(), Path(training=True, gradients=True)]
     for path in paths:
@@ -83,11 +84,12 @@ def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> li
         if (noise := change(given.logits(ids, path), given.logits(ids, path))) > 1e-4:
             detail = f"the same input and seed give other logits ({path}), so a leak cannot be ruled out"
             return [("repeatable", "fail", noise, detail)]
-    if not all(shaken.logits(ids, path).isfinite().all() for path in paths):
+    if not all(probe.logits(ids, path).isfinite().all() for probe in (shaken, opposite) for path in paths):
         return [("finite", "fail", math.nan, "the logits are not finite once the weights are perturbed")]
     others = [Path(gradients=True), Path(training=True), Path(fast=True), Path(True, True, fast=True)]
     others += [Path(True, True, "bf16", fast=True)] if native_bf16(given.device) else []
-    paths += [path for path in others if given.runs(ids, path)]
+    unchecked = [path for path in others if not given.runs(ids, path)]
+    paths += [path for path in others if path not in unchecked]
     # An odd, shorter length leaves a chunk part-filled, and may take another branch.
     short = (length * 2 // 3) | 1
     lengths = [length] + [short] * (2 < short < length and given.runs(ids[:, :short], paths[0]))
@@ -97,6 +99,9 @@ def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> li
         "cache": leaks.cache_gap(shaken, length),
     }
     findings = [(name, "fail" if found[0] else "pass", *found) for name, found in results.items() if found]
+    if unchecked:
+        detail = f"the model raises an error in {'; '.join(map(str, unchecked))}, so that was not checked"
+        findings.append(("code paths", "warn", len(unchecked), detail))
     return [*findings, _initial_loss(given, ids), _attention(shaken, ids), *_learning(given, ids)]
 
 
@@ -151,8 +156,7 @@ def _attention(probe: Probe, ids: Tensor) -> Finding:
 
 def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
     """A few Adam steps from the weights as given, with no decay that could move a dead one."""
-    model = probe.model.float()  # in a half-precision weight, a small step would round away
-    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    trainable = {name: weight for name, weight in probe.model.named_parameters() if weight.requires_grad}
     start = {name: weight.detach().clone() for name, weight in trainable.items()}
     if not trainable:
         return [("learning", "warn", 0.0, "the model has no trainable parameters")]
@@ -171,10 +175,22 @@ def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
             return [("finite", "fail", len(broken), f"the gradient of {_some(broken)} is not finite")]
         optimizer.step()
     finite: Finding = ("finite", "pass", 0.0, "logits and gradients are finite")
-    if stuck := [name for name, weight in trainable.items() if weight.numel() and weight.equal(start[name])]:
+    if stuck := [part for name, weight in trainable.items() for part in _stuck(name, weight != start[name])]:
         detail = f"{_some(stuck)} did not move in {_LEARNING_STEPS} steps (if meant, set requires_grad=False)"
         return [finite, ("learning", "fail", len(stuck), detail)]
     return [finite, ("learning", "pass", 0.0, f"all {len(trainable)} parameter tensors move")]
+
+
+def _stuck(name: str, moved: Tensor) -> list[str]:
+    if moved.numel() and not moved.any():
+        return [name]
+    if name.endswith(("qkv.weight", "in_proj_weight")) and len(moved) % 3 == 0:  # three matrices in one
+        return [
+            f"the {part} part of {name}"
+            for part, rows in zip("qkv", moved.chunk(3), strict=True)
+            if not rows.any()
+        ]
+    return []
 
 
 def _some(names: list[str]) -> str:

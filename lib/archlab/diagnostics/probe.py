@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from archlab.errors import ArchlabError
-from archlab.seeding import seeded
+from archlab.seeding import seeded, stream
 from archlab.training.fast import computing
 
 # Changes are relative to the spread of the logits. Rounding stays under these in each type.
@@ -78,15 +78,20 @@ class Probe:
     def __init__(self, model: nn.Module, vocab_size: int, seed: int) -> None:
         self.model, self.vocab_size, self.seed = private_copy(model), vocab_size, seed
         self.device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+        if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in self.model.parameters()):
+            self.model.float()  # rounding would pass for a leak, and swallow a small learning step
         self._buffers = {name: value.clone() for name, value in self.model.named_buffers()}
         self._wide: Probe | None = None
 
-    def perturb(self, generator: torch.Generator) -> "Probe":
-        """Shake every weight, so that no zero-initialised layer or closed gate hides what is behind it."""
+    def perturb(self, direction: int) -> "Probe":
+        """Shake what can learn, so that no zero-initialised layer or closed gate hides what is behind it."""
+        generator = stream(self.seed, "perturbation")
         with torch.no_grad():
-            for weight in filter(torch.is_floating_point, self.model.parameters()):
+            for weight in (weight for weight in self.model.parameters() if weight.requires_grad):
                 spread = 0.5 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.25
-                weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=spread)
+                noise = direction * spread * torch.randn(weight.shape, generator=generator).to(weight)
+                # A temperature or a variance may have to keep its sign.
+                weight.copy_(torch.where(weight == 0, noise, (weight + noise).abs() * weight.sgn()))
         return self
 
     def logits(self, ids: Tensor, path: Path) -> Tensor:

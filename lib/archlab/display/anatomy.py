@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -29,11 +30,14 @@ def heatmaps(
     groups = list(table.groupby("panel", sort=False))
     figure, axes = panels(len(groups), min(10.0, 1.5 + 3 * len(groups)), 3.3)
     top = table.value.abs().max() or 1.0
-    signed = table.value.min() < 0
+    binary, signed = table.value.isin([0, 1]).all(), table.value.min() < 0
+    scale = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
+    if not binary and not signed and (table.value == 0).any():  # "nothing" must not look like "little"
+        scale = {"cmap": colormaps["Blues"].with_extremes(under="#c8c8c8"), "vmin": 1e-30}
+        value += "\n(grey: exactly 0)"
     across = [x] * len(groups) if isinstance(x, str) else x
     for ax, (panel, cells), label in zip(axes, groups, across, strict=True):
         matrix = cells.pivot_table(index="row", columns="column", values="value")
-        scale = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
         image = ax.imshow(matrix, vmax=top, aspect="auto", interpolation="nearest", **scale)
         ax.set(title=str(panel), xlabel=label)
         ax.grid(False)
@@ -44,7 +48,6 @@ def heatmaps(
                 shown = [tick.replace("\n", "↵").replace(" ", "·") for tick in ticks]
                 axis.set_ticks(range(len(ticks)), shown, fontsize=7)
     axes[0].set_ylabel(y)
-    binary = table.value.isin([0, 1]).all()
     figure.colorbar(image, ax=axes, label=value, aspect=30, pad=0.02, ticks=[0, 1] if binary else None)
     return figure
 

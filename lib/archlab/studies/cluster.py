@@ -17,7 +17,8 @@ from archlab.errors import ArchlabError, warn
 from archlab.files import write_atomically
 from archlab.studies.executors import complete, worker_killer
 from archlab.training import hardware, store
-from archlab.training.train import Job, numerics
+from archlab.training.numerics import numerics
+from archlab.training.train import Job
 
 _CONNECT_SECONDS = 10
 
@@ -85,7 +86,7 @@ def _work(
             write_atomically(root / name, tokens[name])
         folder = store.RunFolder(root / job.id)
         folder.unpack(stored)
-        with suppress(_UnwantedError):
+        with suppress(_UnwantedError), hardware.threads(worker.state.nthreads):
             complete(replace(job, corpus=replace(job.corpus, folder=root)), split, root, [stop_if_unwanted])
             return folder.pack()
     return None
@@ -122,6 +123,12 @@ class Cluster:
             self._corpora[job.corpus.hash] = self.client.submit(_carry, files, pure=False)
         return self._corpora[job.corpus.hash]
 
+    def _workers(self) -> set[str]:
+        try:
+            return set(self.client.nthreads())
+        except OSError:
+            raise CancelledError from None
+
     def _submit(self, job: Job, split: str, root: Path, worker: str) -> Any:
         stored = store.RunFolder(root / job.id).pack()
         with warnings.catch_warnings():
@@ -131,6 +138,7 @@ class Cluster:
 
     def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
         from distributed import KilledWorker
+        from distributed.comm import CommClosedError
 
         waiting, done = deque(jobs), SimpleQueue[Any]()
         running: dict[Any, tuple[Job, str]] = {}
@@ -140,7 +148,7 @@ class Cluster:
                     raise CancelledError
                 # One run to each free worker. Left to itself, Dask queues runs where the corpus is.
                 busy = {worker for _, worker in running.values()}
-                for worker in sorted(self.client.nthreads().keys() - busy)[: len(waiting)] if waiting else ():
+                for worker in sorted(self._workers() - busy)[: len(waiting)] if waiting else ():
                     future = self._submit(waiting[0], split, root, worker)
                     running[future] = waiting.popleft(), worker
                     future.add_done_callback(done.put)
@@ -155,7 +163,7 @@ class Cluster:
                 yield job
         except KilledWorker:
             raise worker_killer(job) from None
-        except (CancelledError, OSError):
+        except (CancelledError, CommClosedError):
             raise ArchlabError("lost the Dask scheduler; finished runs are kept, so call again") from None
         finally:
             if running and self.client.status == "running":

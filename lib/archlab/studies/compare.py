@@ -9,22 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from archlab import __version__
 from archlab.diagnostics.audit import Report
 from archlab.diagnostics.audit import audit as run_audit
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import json_hash, runs_dir, write_atomically
+from archlab.models.language_model import LanguageModel
 from archlab.studies import tuning
 from archlab.studies.statistics import Rule, judge, means
 from archlab.studies.sweeps import Sweeper, read_jobs, sweeper
-from archlab.training.hardware import pick_device
-from archlab.training.train import CorpusLike, Job, build, numerics
+from archlab.training.hardware import memory_needed, pick_device, within_memory
+from archlab.training.numerics import digest, numerics
+from archlab.training.settings import VARIANTS
+from archlab.training.train import CorpusLike, Job
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
 _AUDIT_VOCABULARY, _MAX_SEEDS = 256, 10_000
+_AUDITOR = digest("diagnostics/*.py")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -106,8 +109,8 @@ def compare(
 ) -> Study:
     """Judge variants against a baseline on validation data. `Study.confirm` repeats it on test data.
 
-    `variants` is a list of names, or {label: settings} where `variant` (default `baseline`) is what
-    the settings change. The control is `baseline` if it is among them, and otherwise the first.
+    `variants` is a list of names, or {label: settings}. The settings change their `variant`, which
+    is the label if that names one and otherwise `baseline`. The control is `baseline`, or the first.
     `settings` apply to all. `lr` centres the tuning grid, or with `tune=False` is used as it is.
     """
     rule = Rule.read({"margin": margin, "level": level})
@@ -150,7 +153,7 @@ def _read_variants(variants: Any) -> dict[str, Mapping[str, Any]]:
         raise ArchlabError("compare needs at least two variants, such as ['baseline', 'classic']")
     if not all(isinstance(label, str) and isinstance(spec, Mapping) for label, spec in specs.items()):
         raise ArchlabError("give variants as a list of names, or as {label: {setting: value}}")
-    return specs
+    return {label: {"variant": label, **spec} if label in VARIANTS else spec for label, spec in specs.items()}
 
 
 def _read_seeds(seeds: Any) -> list[int]:
@@ -167,15 +170,17 @@ def _read_seeds(seeds: Any) -> list[int]:
 
 def _audited(label: str, job: Job) -> Report:
     """The audit of a job's network, stored so that asking again is instant."""
-    config = job.settings.model.model_dump()
-    path = runs_dir() / ".audits" / f"{json_hash([config, numerics(), __version__])[:16]}.json"
+    config = job.settings.model.model_dump(exclude_defaults=True)
+    path = runs_dir() / ".audits" / f"{json_hash([config, numerics(), _AUDITOR])[:16]}.json"
     report = None
     with suppress(OSError, ValueError):
         report = Report(pd.DataFrame(json.loads(path.read_bytes())))
     if report is None:
         # A leak does not depend on the vocabulary's size, and the audit's cost does.
-        model = build("classic", vocab_size=_AUDIT_VOCABULARY, **config)
-        report = run_audit(model.to(pick_device()), seq_len=max(2, job.settings.max_seq_len))
+        device = pick_device("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
+        with within_memory(memory_needed(job.settings, _AUDIT_VOCABULARY, job.settings.max_seq_len), device):
+            model = LanguageModel(job.settings.model, _AUDIT_VOCABULARY).to(device)
+            report = run_audit(model, seq_len=max(2, job.settings.max_seq_len))
         write_atomically(path, json.dumps(report.checks.to_dict("records")).encode())
     for finding in report.findings.to_dict("records"):
         if finding["status"] == "fail":

@@ -13,7 +13,7 @@ from archlab.options import Options
 from archlab.studies.power import detectable_effect_size
 
 COLUMNS = ["variant", "difference", "ci_low", "ci_high", "p_value", "p_holm", "verdict"]
-COLUMNS += ["p_equivalence", "effect_size", "detectable", "seeds", "diverged"]
+COLUMNS += ["p_equivalence", "effect_size", "detectable", "seeds", "diverged", "pairs"]
 
 
 class Rule(Options):
@@ -138,7 +138,12 @@ def judge(
         ours = np.array([by_seed[seed] for seed in control])
         both = np.isfinite(ours) & np.isfinite(theirs)
         lost.append(~np.isfinite(ours))
-        counts = {"variant": variant, "seeds": len(ours), "diverged": int(lost[-1].sum())}
+        counts = {
+            "variant": variant,
+            "seeds": len(ours),
+            "diverged": int(lost[-1].sum()),
+            "pairs": int(both.sum()),
+        }
         rows.append(counts | _paired_tests(ours[both] - theirs[both], rule, len(table)))
     p_holm, p_equivalence = (holm(np.array([row[p] for row in rows])) for p in ("p_value", "p_equivalence"))
     for index, row in enumerate(rows):

@@ -38,9 +38,9 @@ class Sweeper:
         root = runs_dir()
         runs = {job.id: job.stored(root) for job in jobs}
         pending = {job.id: job for job in jobs if not self._scored(runs[job.id])}
-        self.bar.total += len(pending)
-        self.bar.set_description(stage)
         if pending:
+            self.bar.reset(total=len(pending))
+            self.bar.set_description(stage)
             with closing(self.executor.run(list(pending.values()), self.split, root)) as finished:
                 for job in finished:
                     runs[job.id] = job.stored(root)
@@ -52,7 +52,10 @@ class Sweeper:
 
     def _row(self, label: str, run: Run | None) -> dict[str, Any]:
         if run is None:
-            raise ArchlabError(f"a run of {label} was removed or damaged during the sweep; call again")
+            raise ArchlabError(
+                f"a run of {label} is missing after training: either it was removed, or archlab's source "
+                "changed after it was imported; restart Python and call again"
+            )
         scores = run.evaluate(self.split) if run.status == "finished" else {}
         return {
             "variant": label,
@@ -65,6 +68,7 @@ class Sweeper:
             "parameters": run.parameters,
             "flops_per_token": run.flops_per_token,
             "train_seconds": run.train_seconds,
+            "threads": run.hardware["threads"],
             "run_id": run.id,
         }
 
@@ -74,7 +78,7 @@ def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "val
     asked = _Request.read({"workers": workers, "split": split})
     if cluster is not None and workers is not None:
         raise ArchlabError("give `workers` for this machine or `cluster` for Dask, not both")
-    with progress_bar(0, "runs", "run", progress) as bar:
+    with progress_bar(1, "runs", "run", progress) as bar:
         if cluster is None:
             yield Sweeper(Local(asked.workers), bar, split)
         else:

@@ -36,7 +36,8 @@ def _cpu() -> dict[str, Any]:
 def native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is many times slower than fp32, so only real instructions count."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     has_instructions = bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
     return device.type == "cpu" and has_instructions and torch.backends.mkldnn.is_available()
 
@@ -100,8 +101,8 @@ def memory_needed(config: ModelConfig, vocab_size: int, tokens: int = 0) -> int:
     tables = vocab_size * (2 - config.tie_embeddings) + config.max_seq_len * (config.positions == "learned")
     weights = config.n_layers * (4 * d * d + 2 * d * ff) + tables * d
     rotations = config.n_layers * config.max_seq_len * config.head_dim * (config.positions == "rotary")
-    # Training keeps a gradient and at least one optimizer moment beside each weight.
-    return 4 * (weights * (3 if tokens else 1) + rotations) + 2 * tokens * config.n_layers * (12 * d + 2 * ff)
+    # Training keeps a gradient, a moment, and a second moment or an update, beside each weight.
+    return 4 * (weights * (4 if tokens else 1) + rotations) + 2 * tokens * config.n_layers * (12 * d + 2 * ff)
 
 
 def memory_available(device: torch.device) -> int:

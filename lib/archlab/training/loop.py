@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from archlab.errors import ArchlabError
 from archlab.seeding import seeded
 from archlab.training.fast import computing
 from archlab.training.hardware import keep_freed_memory
@@ -94,7 +95,13 @@ class Trainer:
 
     def _call(self, callback: Callback, row: Row) -> None:
         with seeded(self.settings.seed, "diagnostics", row["step"], device=self.device):
-            measured = callback(self.model, dict(row))
+            edits = [weight._version for weight in self.model.parameters()]
+            try:
+                measured = callback(self.model, dict(row))
+            finally:
+                self.between_steps = edits == [weight._version for weight in self.model.parameters()]
+        if not self.between_steps:  # the result would be stored, and reused, as the unaltered variant's
+            raise ArchlabError("a callback changed the model's weights; callbacks may only measure")
         if isinstance(measured, Mapping):
             row |= {name: float(value) for name, value in measured.items() if name not in row}
         if not self.model.training:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import safetensors.torch
 
-from archlab.data.corpus import Corpus, load_corpus
+from archlab.data.corpus import Corpus, DataConfig, load_corpus
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
@@ -88,7 +88,9 @@ class Run:
         options = Sampling.read({"max_new_tokens": max_new_tokens, **sampling})
         return prompt + continue_text(self.model, self.tokenizer, prompt, options, stop)
 
-    def evaluate(self, split: str = "valid", corpus: Corpus | None = None) -> dict[str, float]:
+    def evaluate(
+        self, split: str = "valid", corpus: str | os.PathLike[str] | Corpus | None = None
+    ) -> dict[str, float]:
         """loss, perplexity, bits_per_byte and tokens over a whole split. Worked out once, then stored.
 
         Pass `corpus` if the run's files have moved since it was trained.
@@ -97,12 +99,9 @@ class Run:
             raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
         if not self.has_score(split):
             settings, stored = Settings.read(self.settings), self._record["corpus"]
-            corpus = corpus or load_corpus(
-                stored["origin"],
-                settings.tokenizer,
-                vocab_size=settings.vocab_size,
-                encoding=settings.encoding,
-            )
+            if not isinstance(corpus, Corpus):
+                how = settings.model_dump(include=set(DataConfig.model_fields))
+                corpus = load_corpus(corpus or stored["origin"], **how)
             if corpus.hash != stored["hash"]:
                 raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
             model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from archlab.data.corpus import DataConfig
-from archlab.errors import unknown
+from archlab.errors import unknown, warn
 from archlab.models.config import ModelConfig
 
 
@@ -88,6 +88,16 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+# A comparison of a setting that does nothing would find it `equivalent`.
+_ONLY_WITH = {
+    "rotary_base": ("positions", ["rotary"]),
+    "muon_lr_scale": ("optimizer", ["muon"]),
+    "momentum": ("optimizer", ["muon", "sgd"]),
+    **dict.fromkeys(("beta1", "beta2"), ("optimizer", ["adamw", "adam", "muon"])),
+    **dict.fromkeys(("hold", "final_lr_scale"), ("schedule", ["cosine", "linear"])),
+}
+
+
 def variants() -> list[str]:
     """The names that `build`, `train` and `compare` take."""
     return list(VARIANTS)
@@ -96,7 +106,11 @@ def variants() -> list[str]:
 def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
     if not isinstance(variant, str) or variant not in VARIANTS:
         raise unknown("variant", variant, VARIANTS)
-    return Settings.read({**VARIANTS[variant], **overrides})
+    settings, usual = Settings.read({**VARIANTS[variant], **overrides}), Settings.read(VARIANTS[variant])
+    for name, (switch, values) in _ONLY_WITH.items():
+        if getattr(settings, name) != getattr(usual, name) and getattr(settings, switch) not in values:
+            warn(f"{name} has no effect on {variant} with {switch}={getattr(settings, switch)!r}")
+    return settings
 
 
 def describe(variant: str, settings: Mapping[str, Any]) -> str:

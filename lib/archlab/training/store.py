@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from archlab.errors import ArchlabError, warn
-from archlab.files import file_hash, write_atomically, writing_to
+from archlab.files import drafting, file_hash, write_atomically, writing_to
 from archlab.training.loop import Row
 
 FORMAT = 1
@@ -54,7 +55,7 @@ class RunFolder:
                 warn(f"another process is working on run {self.path.name}; waiting for it")
                 lock.acquire()
         try:
-            for leftover in self.path.glob(".*.tmp"):
+            for leftover in self.path.glob(".*tmp*"):
                 leftover.unlink()
             yield
         finally:
@@ -114,12 +115,18 @@ class RunFolder:
         }
         tensors["history"] = torch.frombuffer(bytearray(history_bytes(history)), dtype=torch.uint8)
         tensors = _portable(tensors)
-        content = safetensors.torch.save(tensors, {"sha256": _tensor_hash(tensors)})
         latest, previous = (self.path / name for name in CHECKPOINTS)
-        with writing_to(self.path):
+        with drafting(latest) as draft:
+            _save(tensors, draft, {"sha256": _tensor_hash(tensors)})
             if latest.exists():
                 latest.replace(previous)
-        write_atomically(latest, content)
+
+    def save_weights(self, model: torch.nn.Module, record: dict[str, Any]) -> None:
+        """A tied weight is stored once, under the first of its names."""
+        aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
+        with drafting(self.path / WEIGHTS) as draft:
+            _save(_portable({k: v for k, v in model.state_dict().items() if k not in aliases}), draft)
+            record["sha256"][WEIGHTS] = file_hash(draft)
 
     def load_checkpoint(self, mend: bool = False) -> tuple[State, list[Row]] | None:
         """The newest checkpoint. With `mend`, a damaged one is set aside and the one before it is used."""
@@ -153,16 +160,22 @@ class RunFolder:
 
 
 def _portable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+    """On the CPU and sharing no memory, as safetensors requires, with no more copies than that takes."""
+    portable, seen = {}, set()
+    for name, value in tensors.items():
+        address = value.untyped_storage().data_ptr()
+        portable[name] = value.detach().to("cpu", copy=address in seen).contiguous()
+        seen.add(address)
+    return portable
 
 
-def weights_bytes(model: torch.nn.Module) -> bytes:
-    """A tied weight is stored once, under the first of its names."""
-    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
-    return safetensors.torch.save(
-        _portable({k: v for k, v in model.state_dict().items() if k not in aliases})
-    )
+def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from None
+    # safetensors makes its files private; a shared store needs them as readable as the rest.
+    shutil.copymode(path.with_name(RECORD), path)
 
 
 def history_bytes(history: list[Row]) -> bytes:

@@ -21,20 +21,13 @@ from archlab.progress import progress_bar
 from archlab.training import hardware, store
 from archlab.training.language import LanguageTask
 from archlab.training.loop import Callback, Trainer
+from archlab.training.numerics import numerics
 from archlab.training.runs import Run
 from archlab.training.settings import Settings, resolve
 
-# Raise this whenever the same settings would train to other weights. tests/training/test_numerics.py
-# holds the losses that go with it.
-NUMERICS = 1
 CHECKPOINT_SECONDS = 30.0
 
 CorpusLike = str | os.PathLike[str] | Corpus
-
-
-def numerics() -> dict[str, Any]:
-    """The code that a result depends on."""
-    return {"numerics": NUMERICS, "torch": torch.__version__.partition("+")[0]}
 
 
 @dataclass(frozen=True)
@@ -49,9 +42,11 @@ class Job:
     def read(cls, variant: str, corpus: CorpusLike, overrides: Mapping[str, Any]) -> "Job":
         if isinstance(corpus, Corpus):
             own = corpus.config.model_dump()
-            if clash := [name for name in own if overrides.get(name, own[name]) != own[name]]:
-                raise ArchlabError(f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; pass its name")
-            settings = resolve(variant, {**overrides, **own})
+            settings = resolve(variant, {**own, **overrides})
+            if clash := [name for name in own if getattr(settings, name) != own[name]]:
+                raise ArchlabError(
+                    f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; to change it, pass a name"
+                )
         else:
             settings = resolve(variant, overrides)
             corpus = load_corpus(corpus, **settings.model_dump(include=set(DataConfig.model_fields)))
@@ -83,12 +78,13 @@ class Job:
 
 
 def build(variant: str = "baseline", *, vocab_size: int, **settings: Any) -> LanguageModel:
-    """An untrained [B, T] -> [B, T, V] module on the CPU: the one `train` starts from for that seed."""
+    """An untrained [B, T] -> [B, T, V] module, as `train` starts it. On the CPU unless given a `device`."""
     if isinstance(vocab_size, bool) or not hasattr(vocab_size, "__index__") or vocab_size < 1:
         raise ArchlabError(f"vocab_size={vocab_size!r}: should be a positive whole number")
     read = resolve(variant, settings)
     with hardware.within_memory(hardware.memory_needed(read, vocab_size), torch.device("cpu")):
-        return LanguageModel(read.model, int(vocab_size), read.seed)
+        model = LanguageModel(read.model, int(vocab_size), read.seed)
+        return model.to(hardware.pick_device(settings.get("device", "cpu")))
 
 
 def train(
@@ -102,7 +98,8 @@ def train(
     """Train a variant, or resume or return the stored run with the same settings and data.
 
     Each callback gets (model, row) after every step that is really trained, and may return numbers
-    to add to that row of the history. One that raises stops training; the run resumes from there.
+    to add to that row of the history. It may not change the weights. One that raises stops training,
+    and the run resumes from there.
     """
     job = Job.read(variant, corpus, settings)
     run = execute(job.settled([hardware.survey(job.settings.device)]), runs_dir(), progress, callbacks)
@@ -201,6 +198,6 @@ def _fit(
         record |= {"status": "diverged", "problem": problem}
     else:
         record |= {"status": "finished", "scores": {"valid": scores}}
-    history = store.history_bytes(trainer.history)
-    folder.write_record(record, {store.WEIGHTS: store.weights_bytes(trainer.model), store.HISTORY: history})
+    folder.save_weights(trainer.model, record)
+    folder.write_record(record, {store.HISTORY: store.history_bytes(trainer.history)})
     folder.drop_checkpoints()
