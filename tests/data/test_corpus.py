@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import random
+import unicodedata
 
 import pytest
 import torch
@@ -91,8 +92,9 @@ def test_reading_in_small_pieces_gives_the_tokens_of_the_whole(tmp_path, monkeyp
         TEXT[:-1],
         TEXT + "\n\n",
         gzip.compress(TEXT.encode()),
+        unicodedata.normalize("NFD", TEXT),
     ],
-    ids=["bom", "utf16", "utf16be", "utf32", "cp1252", "crlf", "cr", "no-end", "blank-end", "gzip"],
+    ids=["bom", "utf16", "utf16be", "utf32", "cp1252", "crlf", "cr", "no-end", "blank-end", "gzip", "nfd"],
 )
 def test_a_file_as_people_save_it_is_the_clean_corpus(tmp_path, text, content):
     assert (

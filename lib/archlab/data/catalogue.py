@@ -97,7 +97,7 @@ def _verify(file: File, folder: Path) -> None:
         return
     # The same text with Windows line ends or a byte-order mark is still the corpus.
     digest = hashlib.new(algorithm)
-    for block in TextFile(path, tidy_end=False):
+    for block in TextFile(path, tidy_end=False, compose=False):
         digest.update(block.encode())
     if digest.hexdigest() != expected:
         raise ArchlabError(

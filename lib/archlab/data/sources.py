@@ -50,19 +50,21 @@ def find_source(corpus: str | Path, encoding: str | None = None) -> Source:
     if corpus == catalogue.EMBEDDED:
         text = catalogue.embedded_text()
         return Source(catalogue.EMBEDDED, catalogue.EMBEDDED, json_hash(text), [[[text]]])
+    own = not (isinstance(corpus, str) and corpus in catalogue.CATALOGUE)
     try:
-        if isinstance(corpus, str) and corpus in catalogue.CATALOGUE:
-            name, origin, groups = corpus, corpus, [[path] for path in catalogue.fetch(corpus)]
+        if not own:
+            name = origin = str(corpus)
+            groups = [[path] for path in catalogue.fetch(name)]
         else:
             path = _existing(corpus)
             name, origin, groups = path.name, str(path), _own_files(path)
         hashes = [[file_hash(file) for file in group] for group in groups]
     except OSError as error:
         raise ArchlabError(f"cannot read {error.filename}: {error.strerror}") from None
-    # Official splits are kept to the character, so that counts match the published ones.
-    tidy = len(groups) == 1
-    parts: list[list[Iterable[str]]] = [[TextFile(f, encoding, tidy) for f in group] for group in groups]
-    return Source(name, origin, json_hash([hashes, encoding]), parts)
+    # Named splits keep their blank last lines, so that counts match the published ones.
+    how = {"tidy_end": len(groups) == 1, "compose": own}
+    parts: list[list[Iterable[str]]] = [[TextFile(f, encoding, **how) for f in group] for group in groups]
+    return Source(name, origin, json_hash([hashes, encoding, own]), parts)
 
 
 def _existing(corpus: str | Path) -> Path:

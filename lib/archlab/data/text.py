@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -29,10 +30,11 @@ class TextFile:
     """Iterates over a file's text in blocks, with `\\n` line ends and no byte-order mark.
 
     With `tidy_end`, a file that has any text ends in exactly one newline, however its editor left it.
+    With `compose`, accents are joined to their letters (Unicode NFC), as most systems store them.
     """
 
-    def __init__(self, path: Path, encoding: str | None = None, tidy_end: bool = True) -> None:
-        self.path, self._stated, self._tidy_end = path, encoding, tidy_end
+    def __init__(self, path: Path, encoding: str | None = None, *, tidy_end: bool, compose: bool) -> None:
+        self.path, self._stated, self._tidy_end, self._compose = path, encoding, tidy_end, compose
 
     def _open(self) -> IO[bytes]:
         with self.path.open("rb") as file:
@@ -94,9 +96,10 @@ class TextFile:
             with self._open() as raw, io.TextIOWrapper(raw, self._encoding) as file:
                 block = file.read(BLOCK).removeprefix("\ufeff")
                 while block:
+                    block += file.readline(BLOCK)  # so that no letter is parted from its accent
                     if "\0" in block:
                         raise self._binary()
-                    yield block
+                    yield unicodedata.normalize("NFC", block) if self._compose else block
                     block = file.read(BLOCK)
         except UnicodeError as error:
             reason = getattr(error, "reason", error)

@@ -112,13 +112,21 @@ def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
             place, colour = names.index(row["variant"]), VERDICT_COLOURS.get(row["verdict"], GREY)
             ax.plot([row["ci_low"], row["ci_high"]], [place, place], color=colour, lw=2)
             ax.plot(row["difference"], place, "o", color=colour, ms=5)
-            note = row["verdict"] + (f"\n{row['diverged']:.0f} diverged" if row.get("diverged") else "")
-            ax.text(1.02, place, note, color=colour, va="center", transform=ax.get_yaxis_transform())
+            words = row["verdict"] + (f"\n{row['diverged']:.0f} diverged" if row.get("diverged") else "")
+            ax.text(1.02, place, words, color=colour, va="center", transform=ax.get_yaxis_transform())
         ax.set_yticks(range(len(names)), names)
+        note = f"{level * 100:g}% interval; shaded: ±{margin:g}"
+        if 0 < 10 * margin < rows.difference.abs().max():  # or one large effect would flatten the rest
+            ax.set_xscale("symlog", linthresh=margin, linscale=0.7)
+            _log_axis(
+                ax.xaxis, (0, *(sign * margin * times for sign in (-1, 1) for times in (1, 5, 25, 250)))
+            )
+            reach = np.nanmax([rows.ci_high.max(), rows.difference.max(), margin])
+            back = np.nanmin([rows.ci_low.min(), rows.difference.min(), -margin])
+            ax.set_xlim(1.5 * back, 1.5 * reach)
+            note += ", log scale beyond"
         against = control.iloc[0] if len(control) else "the control"
-        ax.set_xlabel(
-            f"loss minus {against} (nats per token)\n{level * 100:g}% interval; shaded: ±{margin:g}"
-        )
+        ax.set_xlabel(f"loss minus {against} (nats per token)\n{note}")
         ax.set_ylim(len(names) - 0.5, -0.5)
     return figure
 
@@ -133,7 +141,7 @@ def seeds_needed(table: pd.DataFrame) -> Figure:
             ax.plot(rows.effect, rows.seeds, "o-", ms=4, lw=1.2, color=colour[variant], label=_label(variant))
         ax.set(xscale="log", yscale="log", xlabel="true difference (nats per token)")
         _log_axis(ax.xaxis, needs.effect)
-        ladder = (2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)
+        ladder = (2, 5, 10, 20, 50, 100, 200, 500, 2000, 10_000)
         _log_axis(ax.yaxis, (n for n in ladder if n <= max(10, 1.5 * table.seeds.max())))
     groups[0][0].set_ylabel("seeds for 80% power")
     _legend(figure, groups[0][0])

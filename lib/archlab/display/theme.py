@@ -62,7 +62,8 @@ def panels(columns: int = 1, width: float = 8.0, height: float = 3.2, **options:
 
 
 def colours(names: Iterable[Any]) -> dict[Any, str]:
-    return {name: PALETTE[i % len(PALETTE)] for i, name in enumerate(dict.fromkeys(names))}
+    """The first colour is always the baseline's, so that the others keep theirs when it is left out."""
+    return {name: PALETTE[i % len(PALETTE)] for i, name in enumerate(dict.fromkeys(["baseline", *names]))}
 
 
 @themed

@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -86,6 +87,8 @@ class Run:
         `sampling` is any of temperature (0 is greedy), top_k, top_p, seed and cache.
         """
         options = Sampling.read({"max_new_tokens": max_new_tokens, **sampling})
+        if isinstance(prompt, str):
+            prompt = unicodedata.normalize("NFC", prompt)  # as corpora are read
         return prompt + continue_text(self.model, self.tokenizer, prompt, options, stop)
 
     def evaluate(
