@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: figures lab test lint notebooks lock
+
+figures: .venv/.installed  ## run the notebooks under the quick profile and write figures/quick
+	$(BIN)/archlab figures
+
+lab: .venv/.installed  ## open the notebooks in JupyterLab
+	$(BIN)/archlab lab
+
+test: lint  ## lint, types, unit tests, and the notebooks under nbval with an empty run store
+	$(BIN)/pytest -q tests
+	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && \
+		ARCHLAB_RUNS=$$store $(BIN)/pytest -q --nbval-lax --nbval-current-env notebooks
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: .venv/.installed  ## refresh the outputs that are committed inside the notebooks
+	$(BIN)/archlab figures --refresh
+
+lock: .venv/.installed-dev  ## pin the versions that are now in .venv
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("archlab needs Python 3.11 or later; try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing archlab into .venv; this takes a few minutes the first time."
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing archlab and its test tools into .venv; this takes a few minutes the first time."
+	$(INSTALL) --editable ".[dev]"
+	touch .venv/.installed $@

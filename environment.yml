@@ -1,0 +1,29 @@
+# conda env create -f environment.yml && conda activate archlab && archlab figures
+name: archlab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pytorch=2.13.0
+  - click>=8.2
+  - filelock>=3.16
+  - ipywidgets>=8.1
+  - jupyterlab>=4.3
+  - loky>=3.7
+  - matplotlib-base>=3.9
+  - numpy>=2
+  - pandas>=2.2
+  - papermill>=2.6
+  - platformdirs>=4
+  - pooch>=1.8
+  - psutil>=6
+  - pydantic>=2.9
+  - safetensors>=0.5
+  - scipy>=1.14
+  - seaborn-base>=0.13
+  - tokenizers>=0.21
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - -e .

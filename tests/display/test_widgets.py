@@ -1,0 +1,68 @@
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+import archlab
+from archlab.display import plots, widgets
+from archlab.display.page import Page
+from archlab.display.theme import png
+from helpers import TINY, wait_until
+
+
+@pytest.fixture(autouse=True)
+def shown(monkeypatch):
+    pictures = []
+
+    def display(thing, **_):
+        pictures.append(thing)
+        return SimpleNamespace(update=display)
+
+    monkeypatch.setattr(widgets, "display", display)
+    return pictures
+
+
+def curve(slope, name="a"):
+    if slope < 0:
+        raise ValueError("<b>downhill</b>")
+    return plots.curves(pd.DataFrame({"variant": name, "step": [1, 2], "loss": [1, slope]}))
+
+
+def test_an_explorer_redraws_and_shows_errors_as_text(shown):
+    explorer = widgets.Explorer(curve, slope=([-1, 2, 3], 2))
+    explorer.controls["slope"].value = 3
+    assert [picture["image/png"] for picture in shown[1:]] == [png(curve(2)), png(curve(3))]
+    explorer.controls["slope"].value = -1
+    assert "&lt;b&gt;downhill" in explorer.message.value
+    with pytest.raises(ValueError, match="downhill"):
+        widgets.Explorer(curve, slope=[-1])
+
+
+def test_the_train_button_stops_and_the_prompt_box_finds_its_run(tmp_path):
+    (tmp_path / "tags.txt").write_text("<b>bold</b> & more\n" * 99)
+    box = widgets.PromptBox(prompt="<b>")
+    box.generate.click()
+    assert "no run is stored yet" in box.output.value
+    button = widgets.TrainButton(lambda: TINY | {"corpus": tmp_path / "tags.txt", "steps": 10**7})
+    button.start.click()
+    wait_until(lambda: button.bar.value >= 5)
+    button.stop.click()
+    button.thread.join()
+    assert "Stopped" in button.message.value and not button.start.disabled
+    box.refresh.click()
+    box.generate.click()
+    expected = archlab.load_run(box.runs.value).generate("<b>", 200, temperature=0.8)
+    assert box.output.value == widgets._text(expected) and "<b>" not in box.output.value
+
+
+def test_users_text_stays_text_in_figures_and_tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = r"_$\frac{$"
+    assert name in curve(2, name).legends[0].texts[0].get_text()
+    table = pd.DataFrame({"variant": [name, "=1+1"], "step": 1, "loss": -0.5, "corpus": name})
+    saved = Page("toy").save("curves", plots.curves, table, name)
+    assert saved.read_bytes().startswith(b"\x89PNG")
+    assert pd.read_csv(saved.with_suffix(".csv"))[["variant", "loss"]].values.tolist() == [
+        [name, -0.5],
+        ["'=1+1", -0.5],
+    ]
