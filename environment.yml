@@ -10,7 +10,6 @@ dependencies:
   - filelock>=3.16
   - ipywidgets>=8.1
   - jupyterlab>=4.3
-  - loky>=3.7
   - matplotlib-base>=3.9
   - numpy>=2
   - pandas>=2.2
@@ -26,4 +25,4 @@ dependencies:
   - tqdm>=4.66
   - pip
   - pip:
-      - -e .
+      - -e .  # also brings loky
