@@ -8,9 +8,11 @@ from archlab.errors import ArchlabError, ArchlabWarning
 if TYPE_CHECKING:
     from archlab.data.corpus import load_corpus
     from archlab.diagnostics.audit import audit
+    from archlab.models.attention.favor import favor_attention
     from archlab.studies.compare import compare
     from archlab.studies.statistics import judge
     from archlab.studies.sweeps import sweep
+    from archlab.training.pretrained import load_pretrained
     from archlab.training.runs import list_runs, load_run
     from archlab.training.settings import variants
     from archlab.training.train import build, train
@@ -22,9 +24,11 @@ __all__ = [
     "audit",
     "build",
     "compare",
+    "favor_attention",
     "judge",
     "list_runs",
     "load_corpus",
+    "load_pretrained",
     "load_run",
     "sweep",
     "train",
@@ -36,9 +40,11 @@ _HOMES = {
     "audit": "diagnostics.audit",
     "build": "training.train",
     "compare": "studies.compare",
+    "favor_attention": "models.attention.favor",
     "judge": "studies.statistics",
     "list_runs": "training.runs",
     "load_corpus": "data.corpus",
+    "load_pretrained": "training.pretrained",
     "load_run": "training.runs",
     "sweep": "studies.sweeps",
     "train": "training.train",

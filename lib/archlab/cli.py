@@ -168,7 +168,7 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
 @click.argument("variants", nargs=-1, required=True)
 @_corpus
 @click.option("--seeds", default=5, help="Paired seeds for each variant.")
-@click.option("--baseline", help="The control; `baseline` if listed, otherwise the first.")
+@click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin.")
 @click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter.")
 @click.option("--level", default=0.95, help="Confidence level.")
 @click.option("--tune/--no-tune", default=True, help="Tune each variant's learning rate.")

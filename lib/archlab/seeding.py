@@ -2,8 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -32,3 +32,20 @@ def seeded(*names: object, device: torch.device | None = None) -> Iterator[None]
         elif kind == "mps":
             torch.mps.manual_seed(seed)
         yield
+
+
+def replay_point(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
+    """Note the default generator of `device`. Inside the context returned, it repeats its draws from here."""
+    owner, where = (torch, ()) if device.type == "cpu" else (torch.get_device_module(device), (device,))
+    noted = owner.get_rng_state(*where)
+
+    @contextmanager
+    def replay() -> Iterator[None]:
+        latest = owner.get_rng_state(*where)
+        owner.set_rng_state(noted, *where)
+        try:
+            yield
+        finally:
+            owner.set_rng_state(latest, *where)
+
+    return replay

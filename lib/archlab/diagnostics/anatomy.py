@@ -1,12 +1,10 @@
 """A language model's parts: what each costs, and what its attention looks at."""
 
-from typing import Any
-
 import pandas as pd
 import torch
 from torch import Tensor
 
-from archlab.models.attention.layer import Attention
+from archlab.models.attention.similarity import kernel_calls
 from archlab.models.cost import flops_by_module
 from archlab.models.language_model import LanguageModel
 
@@ -43,17 +41,6 @@ def breakdown(model: LanguageModel, seq_len: int | None = None) -> pd.DataFrame:
 @torch.no_grad()
 def attention_maps(model: LanguageModel, ids: Tensor) -> Tensor:
     """ids [T] -> [layers, H, T, T]: the weight that each query (row) gives each key (column)."""
-    maps = []
-
-    def keep(kernel: Any, inputs: Any) -> None:
-        q, k, _, mask = inputs
-        maps.append(kernel.weights(q, k, mask)[0])
-
-    layers = [layer for layer in model.modules() if isinstance(layer, Attention)]
-    hooks = [layer.kernel.register_forward_pre_hook(keep) for layer in layers]
-    try:
+    with kernel_calls(model) as calls:
         model.features(ids[None])
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return torch.stack(maps)
+    return torch.stack([kernel.weights(q, k, mask)[0] for kernel, q, k, _, mask in calls])

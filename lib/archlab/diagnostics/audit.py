@@ -77,11 +77,11 @@ def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> li
     ids = leaks.random_ids(vocab_size, length, stream(seed, "tokens"))
     paths = [Path(), Path(training=True, gradients=True)]
     for path in paths:
-        if not given.logits(ids, path).isfinite().all():
+        if not (first := given.logits(ids, path)).isfinite().all():
             return [
                 ("finite", "fail", math.nan, f"the logits are not finite ({path}), so no more was checked")
             ]
-        if (noise := change(given.logits(ids, path), given.logits(ids, path))) > 1e-4:
+        if (noise := change(first, given.logits(ids, path))) > 1e-4:
             detail = f"the same input and seed give other logits ({path}), so a leak cannot be ruled out"
             return [("repeatable", "fail", noise, detail)]
     if not all(probe.logits(ids, path).isfinite().all() for probe in (shaken, opposite) for path in paths):

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from archlab.models.attention.features import FeatureKind
 from archlab.options import Options
 
 
@@ -23,13 +24,22 @@ class ModelConfig(Options):
         "learned", description="How order is encoded."
     )
     rotary_base: float = Field(10000.0, ge=1, description="About the longest rotary wavelength, over 2π.")
-    activation: Literal["gelu", "relu", "relu2"] = Field("gelu", description="relu2 is ReLU squared.")
+    activation: Literal["gelu", "gelu_tanh", "relu", "relu2"] = Field(
+        "gelu", description="gelu_tanh is GPT-2's approximation; relu2 is ReLU squared."
+    )
     bias: bool = Field(True, description="Biases in the blocks' linear layers and in LayerNorm.")
     tie_embeddings: bool = Field(True, description="The output head shares the token embedding.")
     qk_norm: bool = Field(False, description="RMS-normalise each head's queries and keys.")
     zero_init: bool = Field(False, description="Start each branch's output projection at zero.")
     init_std: float = Field(0.02, gt=0, description="Standard deviation of the initial weights.")
     causal: bool = Field(True, description="Hide the future. Switch off only to study a leak.")
+    attention: Literal["softmax", "favor"] = Field("softmax", description="The kernel; favor is FAVOR+.")
+    qk_bound: float | None = Field(None, gt=0, description="Keep the RMS of each query and key under this.")
+    n_features: int | None = Field(
+        None, ge=0, le=2**16, description="FAVOR+'s random features; 4 * d_model / n_heads if unset."
+    )
+    feature_kind: FeatureKind = Field("orthogonal", description="antithetic is orthogonal, in ± pairs.")
+    local_window: int = Field(0, ge=0, le=2**16, description="Nearest keys that FAVOR+ weighs exactly.")
 
     @property
     def head_dim(self) -> int:
@@ -38,6 +48,20 @@ class ModelConfig(Options):
     @property
     def ff_width(self) -> int:
         return self.d_ff or 4 * self.d_model
+
+    @property
+    def feature_count(self) -> int:
+        return 4 * self.head_dim if self.n_features is None else self.n_features
+
+    @model_validator(mode="after")
+    def _kernel_makes_sense(self) -> Self:
+        if self.attention == "favor" and self.attention_dropout:
+            raise ValueError(
+                "FAVOR+ never forms the attention weights, so attention_dropout cannot drop them"
+            )
+        if self.attention == "favor" and not self.feature_count and not self.local_window:
+            raise ValueError("n_features=0 leaves only the exact window, so it needs local_window")
+        return self
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

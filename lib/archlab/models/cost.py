@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from archlab.models.modes import evaluating
+
 
 def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
@@ -22,10 +24,12 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
 
     formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: fused_on_cpu}
     ids = torch.zeros(1, seq_len, dtype=torch.long, device=next(model.parameters()).device)
-    was_training = model.training
-    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        model.eval()(ids)
-    model.train(was_training)
+    with (
+        torch.no_grad(),
+        evaluating(model),
+        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+    ):
+        model(ids)
     counts = counter.get_flop_counts().items()
     return {name.partition(".")[2]: sum(ops.values()) / seq_len for name, ops in counts}
 

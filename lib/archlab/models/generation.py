@@ -10,6 +10,7 @@ from torch import Tensor
 from archlab.errors import ArchlabError
 from archlab.models.cache import Cache
 from archlab.models.language_model import LanguageModel
+from archlab.models.modes import evaluating
 from archlab.options import Options
 from archlab.seeding import stream
 
@@ -48,9 +49,7 @@ def sample(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> I
     ids, window = list(prompt), model.config.max_seq_len
     generator = stream(sampling.seed, "sampling")
     cache = Cache() if sampling.cache and model.can_cache else None
-    was_training = model.training
-    model.eval()
-    try:
+    with evaluating(model):
         for _ in range(sampling.max_new_tokens):
             if len(ids) > window:
                 # Once the window slides, stored keys remember tokens that have left it.
@@ -61,8 +60,6 @@ def sample(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> I
                 raise ArchlabError("the model's logits are not finite, so there is nothing to sample")
             ids.append(int(torch.multinomial(next_token_odds(logits, sampling), 1, generator=generator)))
             yield ids[-1]
-    finally:
-        model.train(was_training)
 
 
 def continue_text(

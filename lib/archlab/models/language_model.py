@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
+from archlab.models.attention.favor import FavorKernel
 from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
 from archlab.models.cache import Cache
@@ -28,6 +29,7 @@ class LanguageModel(nn.Module):
             self.norm = make_norm(config)
             self.head = nn.Linear(config.d_model, vocab_size, bias=False)
         self._initialise(seed)
+        self.redraw(seed, 0)
         if config.tie_embeddings:
             self.head.weight = self.embedding.weight
 
@@ -41,6 +43,12 @@ class LanguageModel(nn.Module):
                     nn.init.zeros_(layer.weight)
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)
+
+    def redraw(self, seed: int, step: int) -> None:
+        """Give each layer that has random features those of this training step."""
+        for name, layer in self.named_modules():
+            if isinstance(layer, FavorKernel):
+                layer.redraw(stream(seed, "features", name, step))
 
     @property
     def can_cache(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +19,9 @@ from archlab.studies.statistics import Rule, judge, means
 from archlab.studies.sweeps import Sweeper, read_jobs, sweeper
 from archlab.training.hardware import memory_needed, pick_device, within_memory
 from archlab.training.numerics import digest, numerics
-from archlab.training.settings import VARIANTS
+from archlab.training.settings import Settings
 from archlab.training.train import CorpusLike, Job
+from archlab.training.variants import TWINS, VARIANTS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,6 +45,7 @@ class Study:
     level: float
     _jobs: dict[str, Job]
     _where: dict[str, Any]
+    twins: dict[str, str] = field(default_factory=dict)  # the label of each variant's twin
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -56,24 +58,40 @@ class Study:
         )
         table = means(self.runs, self.level)
         table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
-        return table.fillna({"verdict": "control"})
+        table = table.fillna({"verdict": "control"})
+        if set(self.twins.values()) - {self.baseline}:
+            table = table.merge(pd.concat(map(self._against_twin, set(self.twins.values()))), how="left")
+        return table
+
+    def _against_twin(self, twin: str) -> pd.DataFrame:
+        family = [twin, *(label for label, its in self.twins.items() if its == twin)]
+        judged = judge(self.runs[self.runs.variant.isin(family)], twin, self.margin, level=self.level)
+        judged = judged.set_index("variant")[["difference", "ci_low", "ci_high", "p_holm", "verdict"]]
+        return judged.add_prefix("twin_").reset_index().assign(twin=twin)
+
+    def against(self, control: str) -> "Study":
+        """The same runs, judged against another of their variants."""
+        if control not in self._jobs:
+            raise unknown("control", control, self._jobs)
+        return replace(self, baseline=control)
 
     @property
     def seeds(self) -> list[int]:
         return [int(seed) for seed in self.runs.seed.unique()]
 
-    def confirm(self, **where: Any) -> "Study":
+    def confirm(self, seeds: int | None = None, **where: Any) -> "Study":
         """The same comparison at the same rates, with fresh seeds, on test data. Do it once, at the end.
 
-        `workers`, `cluster` and `progress` are the study's own unless given.
+        The number of `seeds`, `workers`, `cluster` and `progress` are the study's own unless given.
         """
         if self.split == "test":
             return self
         if stray := where.keys() - self._where.keys():
             raise unknown("argument", min(stray), self._where)
         place: dict[str, Any] = {"workers": None, "cluster": None} if where.keys() - {"progress"} else {}
+        fresh = [seed + CONFIRMING_SEEDS for seed in _read_seeds(self.seeds if seeds is None else seeds)]
         with sweeper(**(self._where | place | where), split="test") as runner:
-            runs = _train_seeds(self._jobs, [seed + CONFIRMING_SEEDS for seed in self.seeds], runner)
+            runs = _train_seeds(self._jobs, fresh, runner)
         return replace(self, runs=runs, split="test")
 
     def plot(self) -> "Figure":
@@ -88,6 +106,7 @@ class Study:
         columns = ["variant", "lr", "mean", "difference", "ci_low", "ci_high", "p_holm", "verdict"]
         columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
         title = f"Loss in nats on {self.corpus}, {self.split} split, {len(self.seeds)} seeds"
+        columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
         body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
         return f"{title}, margin {self.margin:g}\n{body}"
 
@@ -110,12 +129,17 @@ def compare(
     """Judge variants against a baseline on validation data. `Study.confirm` repeats it on test data.
 
     `variants` is a list of names, or {label: settings}. The settings change their `variant`, which
-    is the label if that names one and otherwise `baseline`. The control is `baseline`, or the first.
+    is the label if that names one and otherwise `baseline`. A variant's twin is added if it has one.
+    The control is `baseline` if listed, and otherwise the first variant or its twin.
     `settings` apply to all. `lr` centres the tuning grid, or with `tune=False` is used as it is.
     """
     rule = Rule.read({"margin": margin, "level": level})
     specs, seed_list = _read_variants(variants), _read_seeds(seeds)
-    baseline = baseline or ("baseline" if "baseline" in specs else next(iter(specs)))
+    first = next(iter(specs), "")
+    specs, twins = _with_twins(specs, settings)
+    if len(specs) < 2:
+        raise ArchlabError("compare needs at least two variants, such as ['baseline', 'classic']")
+    baseline = baseline or ("baseline" if "baseline" in specs else twins.get(first, first))
     if baseline not in specs:
         raise unknown("baseline", baseline, specs)
     if any("seed" in given for given in (settings, *specs.values())):
@@ -136,7 +160,7 @@ def compare(
             jobs = {label: job.but(lr=float(rates[label])) for label, job in jobs.items()}
         runs = _train_seeds(jobs, seed_list, runner)
     name = jobs[baseline].corpus.name
-    return Study(runs, tuned, audits, baseline, name, "valid", rule.margin, rule.level, jobs, where)
+    return Study(runs, tuned, audits, baseline, name, "valid", rule.margin, rule.level, jobs, where, twins)
 
 
 def _read_variants(variants: Any) -> dict[str, Mapping[str, Any]]:
@@ -149,11 +173,29 @@ def _read_variants(variants: Any) -> dict[str, Mapping[str, Any]]:
         specs = {name: {"variant": name} for name in map(str, names)}
         if len(specs) < len(names):
             raise ArchlabError("a variant is listed twice; to repeat one, give labels: {'a': {}, 'b': {}}")
-    if len(specs) < 2:
-        raise ArchlabError("compare needs at least two variants, such as ['baseline', 'classic']")
     if not all(isinstance(label, str) and isinstance(spec, Mapping) for label, spec in specs.items()):
         raise ArchlabError("give variants as a list of names, or as {label: {setting: value}}")
     return {label: {"variant": label, **spec} if label in VARIANTS else spec for label, spec in specs.items()}
+
+
+def _with_twins(
+    specs: dict[str, Mapping[str, Any]], shared: Mapping[str, Any]
+) -> tuple[dict[str, Mapping[str, Any]], dict[str, str]]:
+    """The specs with any missing twins, and the label of each variant's twin."""
+    twins, specs = {}, dict(specs)
+    for label, spec in list(specs.items()):
+        if twin := TWINS.get(str(spec.get("variant", shared.get("variant")))):
+            same = (other for other, its in specs.items() if other == twin or its == {"variant": twin})
+            twins[label] = next(same, twin)
+            specs.setdefault(twins[label], {"variant": twin})
+    for label in set(twins.values()):
+        # A shared setting of the idea itself, such as n_features, is not the twin's to take or warn of.
+        spec = dict(specs[label])
+        usual = Settings.read(VARIANTS.get(spec["variant"], {}))
+        switches = {name: value for name, value in shared.items() if name in usual.idle().values()}
+        idle = usual.model_copy(update=switches | spec).idle().keys() & shared.keys()
+        specs[label] = {name: getattr(usual, name) for name in idle} | spec
+    return specs, twins
 
 
 def _read_seeds(seeds: Any) -> list[int]:

@@ -32,7 +32,7 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     return adjusted
 
 
-def _interval(values: np.ndarray, level: float) -> tuple[float, float, float]:
+def interval(values: np.ndarray, level: float) -> tuple[float, float, float]:
     """Mean, standard deviation, and half the width of the t interval."""
     if len(values) < 2:
         return (float(values[0]) if len(values) else math.nan), math.nan, math.nan
@@ -64,7 +64,7 @@ def means(scores: pd.DataFrame, level: float = 0.95) -> pd.DataFrame:
     rows = []
     for variant, by_seed in _by_variant(scores).items():
         values = np.array(list(by_seed.values()))
-        mean, spread, half = _interval(values[np.isfinite(values)], level)
+        mean, spread, half = interval(values[np.isfinite(values)], level)
         rows.append(
             (variant, mean, mean - half, mean + half, spread, len(values), (~np.isfinite(values)).sum())
         )
@@ -73,7 +73,7 @@ def means(scores: pd.DataFrame, level: float = 0.95) -> pd.DataFrame:
 
 def _paired_tests(differences: np.ndarray, rule: Rule, family: int) -> dict[str, float]:
     n = len(differences)
-    mean, spread, half = _interval(differences, rule.level)
+    mean, spread, half = interval(differences, rule.level)
     row = {"difference": mean, "ci_low": mean - half, "ci_high": mean + half}
     if n < 2:
         return row | dict.fromkeys(("p_value", "p_equivalence", "effect_size", "detectable"), math.nan)

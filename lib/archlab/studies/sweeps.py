@@ -64,6 +64,9 @@ class Sweeper:
             "score": scores.get("loss", math.nan),
             "perplexity": scores.get("perplexity", math.nan),
             "bits_per_byte": scores.get("bits_per_byte", math.nan),
+            **(
+                {"accuracy": scores.get("accuracy", math.nan)} if run.settings.get("task") == "recall" else {}
+            ),
             "status": run.status,
             "parameters": run.parameters,
             "flops_per_token": run.flops_per_token,
@@ -95,9 +98,10 @@ def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Ma
             raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {spec!r}")
         settings = {**shared, **spec}
         variant = settings.pop("variant", "baseline")
-        data = repr([settings.get(name) for name in DataConfig.model_fields])
+        data = repr([settings.get(name) for name in (*DataConfig.model_fields, "task")])
         jobs.append(Job.read(variant, loaded.get(data, corpus), settings))
-        loaded[data] = jobs[-1].corpus
+        if isinstance(read := jobs[-1].corpus, Corpus):
+            loaded[data] = read
     return jobs
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
+from archlab.models.modes import evaluating
 from archlab.seeding import stream
 from archlab.training.fast import computing
 from archlab.training.settings import Settings
@@ -59,16 +60,12 @@ class LanguageTask:
             starts, rest = starts[torch.linspace(0, whole - 1, -(-limit // self._length)).long()], 0
         groups = [(s, self._length) for s in starts.split(max(1, _SCORING_TOKENS // self._length)) if len(s)]
         groups += [(torch.tensor([whole * self._length]), rest)] if rest else []
-        nats, tokens, was_training = 0.0, 0, model.training
-        model.eval()
-        try:
-            with computing(device, "fp32", self.settings.fast):
-                for group, length in groups:
-                    inputs, targets = _windows(self.corpus.ids(split), group, length)
-                    nats += float(model.loss(inputs.to(device), targets.to(device))) * targets.numel()
-                    tokens += targets.numel()
-        finally:
-            model.train(was_training)
+        nats, tokens = 0.0, 0
+        with evaluating(model), computing(device, "fp32", self.settings.fast):
+            for group, length in groups:
+                inputs, targets = _windows(self.corpus.ids(split), group, length)
+                nats += float(model.loss(inputs.to(device), targets.to(device))) * targets.numel()
+                tokens += targets.numel()
         loss = nats / tokens
         return {
             "loss": loss,

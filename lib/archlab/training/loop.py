@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
+from archlab.models.modes import evaluating
 from archlab.seeding import seeded
-from archlab.training.fast import computing
+from archlab.training import monitor
 from archlab.training.hardware import keep_freed_memory
 from archlab.training.optimizers import Optimizers, lr_at
+from archlab.training.penalties import penalty
+from archlab.training.rules import Batch, make_rule
 from archlab.training.settings import Settings
 
 Row = dict[str, float]
@@ -39,12 +42,13 @@ class Trainer:
     takes to resume exactly.
     """
 
-    def __init__(self, model: nn.Module, task: Task, settings: Settings) -> None:
+    def __init__(self, model: Any, task: Task, settings: Settings) -> None:
         if settings.fast:
             keep_freed_memory()
         self.device = torch.device(settings.device)
         self.model, self.task, self.settings = model.to(self.device).train(), task, settings
         self.optimizers = Optimizers(self.model, settings)
+        self.rule = make_rule(self.model, task.loss, settings)
         self.history: list[Row] = []
         self.between_steps = True  # whether state() and history agree, and so may be saved
         self._best: dict[str, Tensor] = {}
@@ -54,6 +58,7 @@ class Trainer:
             self.between_steps = False
             row = self._learn()
             self._estimate(row)
+            self._diagnose(row)
             self.history.append(row)
             self.between_steps = True
             for callback in callbacks:
@@ -63,13 +68,25 @@ class Trainer:
     def _learn(self) -> Row:
         began, settings, index = time.perf_counter(), self.settings, len(self.history)
         self.model.zero_grad()
+        if settings.attention == "favor" and settings.redraw_every and index % settings.redraw_every == 0:
+            self.model.redraw(settings.seed, index)
         with seeded(settings.seed, "dropout", index, device=self.device):
+            parts = range(index * settings.grad_accum, (index + 1) * settings.grad_accum)
             loss = sum(
-                map(self._backward, range(index * settings.grad_accum, (index + 1) * settings.grad_accum))
+                self.rule.backward(self.model, self._batch(i), len(parts), index).item() for i in parts
             )
+        extra = {}
+        if settings.ortho_lambda:
+            (cost := penalty(self.model, index, settings)).backward()
+            extra["penalty"] = cost.item()
         parameters = list(self.model.parameters())
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        row = {"step": index + 1, "loss": loss, "lr": lr_at(index, settings), "grad_norm": float(norm)}
+        row = {
+            "step": index + 1,
+            "loss": loss,
+            "lr": lr_at(index, settings),
+            "grad_norm": float(norm),
+        } | extra
         if math.isfinite(loss + row["grad_norm"]):  # otherwise the weights are left as they were
             if 0 < settings.grad_clip < row["grad_norm"]:
                 nn.utils.clip_grads_with_norm_(parameters, settings.grad_clip, norm)
@@ -79,12 +96,23 @@ class Trainer:
         row["seconds"] = time.perf_counter() - began + (self.history[-1]["seconds"] if index else 0.0)
         return row
 
-    def _backward(self, batch_index: int) -> float:
-        batch = tuple(part.to(self.device) for part in self.task.batch(batch_index))
-        with computing(self.device, self.settings.precision, self.settings.fast):
-            loss = self.task.loss(self.model, batch) / self.settings.grad_accum
-        loss.backward()
-        return loss.item()
+    def _batch(self, index: int) -> Batch:
+        return tuple(part.to(self.device) for part in self.task.batch(index))
+
+    def _diagnose(self, row: Row) -> None:
+        """Of the weights after this step, on the next batch, so on text that they were not just fitted to."""
+        settings, step = self.settings, int(row["step"])
+        if not settings.diagnostics_every:
+            return
+        row |= monitor.ortho_violation(self.model)
+        if step % settings.diagnostics_every and step not in (1, settings.steps):
+            return
+        batch = self._batch(step * settings.grad_accum)
+        if settings.attention != "softmax":
+            with evaluating(self.model):
+                row |= monitor.attention_similarity(self.model, batch[0])
+        if settings.uses_feedback:
+            row |= monitor.gradient_quality(self.model, self.rule, batch)
 
     def _estimate(self, row: Row) -> None:
         every, step = self.settings.eval_every, row["step"]
@@ -134,11 +162,14 @@ class Trainer:
         return self.task.score(self.model, "valid")
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        return {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
+        return state | {"feedback": self.rule.matrices}
 
     def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizers.restore(state.get("optimizer", {}))
+        for place, matrix in state.get("feedback", {}).items():
+            self.rule.matrices[place].copy_(matrix)
         self._best, self.history = state.get("best", {}), history
 
 

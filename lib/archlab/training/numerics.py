@@ -26,7 +26,9 @@ RUNNING = digest(
     "seeding.py",
     "models/**/*.py",
     "training/fast/*.py",
-    *(f"training/{name}.py" for name in ("language", "loop", "muon", "optimizers")),
+    "data/recall.py",
+    *(f"training/{name}.py" for name in ("language", "recall", "loop", "muon", "optimizers")),
+    *(f"training/{name}.py" for name in ("rules", "feedback", "penalties", "monitor")),
 )
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import pandas as pd
 import safetensors.torch
+from torch import Tensor
 
-from archlab.data.corpus import Corpus, DataConfig, load_corpus
+from archlab.data.corpus import DataConfig, load_corpus
+from archlab.data.recall import Recall
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
@@ -19,8 +21,8 @@ from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import LanguageModel
 from archlab.training import store
 from archlab.training.hardware import pick_device
-from archlab.training.language import LanguageTask
 from archlab.training.settings import Settings, describe
+from archlab.training.tasks import Data, make_task
 
 _SCORES = ("loss", "perplexity", "bits_per_byte")
 
@@ -79,6 +81,15 @@ class Run:
             safetensors.torch.load_model(model, self._folder.checked(store.WEIGHTS, self._record))
         return model.eval()
 
+    @cached_property
+    def feedback(self) -> dict[str, Tensor]:
+        """The matrices B, by the place that each feeds. Empty where the learning rule has none."""
+        if self.status == "unfinished" and (checkpoint := self._checkpoint()):
+            return checkpoint[0].get("feedback", {})
+        if store.FEEDBACK not in self._record["sha256"]:
+            return {}
+        return safetensors.torch.load_file(self._folder.checked(store.FEEDBACK, self._record))
+
     def generate(
         self, prompt: str = "", max_new_tokens: int = 200, *, stop: str | Sequence[str] = (), **sampling: Any
     ) -> str:
@@ -92,7 +103,7 @@ class Run:
         return prompt + continue_text(self.model, self.tokenizer, prompt, options, stop)
 
     def evaluate(
-        self, split: str = "valid", corpus: str | os.PathLike[str] | Corpus | None = None
+        self, split: str = "valid", corpus: str | os.PathLike[str] | Data | None = None
     ) -> dict[str, float]:
         """loss, perplexity, bits_per_byte and tokens over a whole split. Worked out once, then stored.
 
@@ -102,14 +113,16 @@ class Run:
             raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
         if not self.has_score(split):
             settings, stored = Settings.read(self.settings), self._record["corpus"]
-            if not isinstance(corpus, Corpus):
+            if settings.task == "recall":
+                corpus = Recall()
+            elif not isinstance(corpus, Data):
                 how = settings.model_dump(include=set(DataConfig.model_fields))
                 corpus = load_corpus(corpus or stored["origin"], **how)
             if corpus.hash != stored["hash"]:
                 raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
             model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model
             device = pick_device("cpu" if settings.device == "cpu" else "auto")
-            scores = LanguageTask(corpus, settings).score(model.to(device), split)
+            scores = make_task(corpus, settings).score(model.to(device), split)
             with self._folder.lock():
                 self._record = self._folder.record() or self._record
                 self._record["scores"][split] = scores

@@ -1,4 +1,4 @@
-"""Every setting of a run, and the named variants."""
+"""Every setting of a run."""
 
 import json
 from collections.abc import Mapping
@@ -7,8 +7,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from archlab.data.corpus import DataConfig
+from archlab.data.recall import SYMBOLS
 from archlab.errors import unknown, warn
 from archlab.models.config import ModelConfig
+from archlab.training.variants import VARIANTS
 
 
 class Settings(DataConfig, ModelConfig):
@@ -39,6 +41,28 @@ class Settings(DataConfig, ModelConfig):
     patience: int | None = Field(
         None, ge=1, description="Stop after this many estimates with no gain, and keep the best weights."
     )
+    task: Literal["language", "recall"] = Field(
+        "language", description="Predict a corpus's next token, or recall generated key-value pairs."
+    )
+    recall_pairs: int = Field(8, ge=1, le=SYMBOLS, description="Pairs to remember in each sequence.")
+    redraw_every: int = Field(1000, ge=0, description="Steps between draws of FAVOR+'s features; 0 is never.")
+    learning_rule: Literal["backprop", "checkpointed", "hybrid", "pure"] = Field(
+        "backprop", description="hybrid sends feedback to each block, and pure to each linear layer."
+    )
+    feedback: Literal["random", "identity", "fitted", "none"] = Field(
+        "random", description="The matrices B; with none, only the head and backprop_blocks learn."
+    )
+    feedback_source: Literal["features", "logits"] = Field(
+        "features", description="Where δ is taken: at the last block's output, or at the logits."
+    )
+    backprop_blocks: int = Field(0, ge=0, description="Top blocks that get true errors, not feedback.")
+    refit_every: int = Field(20, ge=1, description="Steps between the backprop steps that refit B.")
+    ortho_lambda: float = Field(0.0, ge=0, description="Weight of the orthogonality penalty on W_Q and W_K.")
+    ortho_warmup: float = Field(0.1, ge=0, le=1, description="Share of the steps over which it grows.")
+    ortho_values: bool = Field(False, description="Penalise W_V too.")
+    diagnostics_every: int | None = Field(
+        None, ge=1, description="Log GradError and AttnSim this often, and OrthoViolation every step."
+    )
     device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto is bf16 where it is native.")
     fast: bool = Field(True, description="Use the fast path; off runs stock PyTorch operations only.")
@@ -48,6 +72,48 @@ class Settings(DataConfig, ModelConfig):
         if self.patience and not self.eval_every:
             raise ValueError("patience counts validation estimates, so it needs eval_every")
         return self
+
+    @model_validator(mode="after")
+    def _feedback_makes_sense(self) -> Self:
+        if not self.uses_feedback:
+            return self
+        if self.backprop_blocks > self.n_layers:
+            raise ValueError(f"backprop_blocks={self.backprop_blocks} is more than n_layers={self.n_layers}")
+        if self.learning_rule == "pure" and self.norm_position == "post":
+            raise ValueError(
+                "a post-norm feeds the next block, which pure feedback cuts off; use pre or hybrid"
+            )
+        if self.feedback in ("identity", "fitted") and self.learning_rule == "pure":
+            raise ValueError(
+                f"feedback={self.feedback!r} follows the residual path, on which single layers do not lie; "
+                "use learning_rule='hybrid'"
+            )
+        if self.feedback in ("identity", "fitted") and self.feedback_source == "logits":
+            raise ValueError(
+                f"feedback={self.feedback!r} needs a δ as wide as the model; use feedback_source='features'"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _recall_fits(self) -> Self:
+        if self.task == "recall" and 3 * self.recall_pairs > self.max_seq_len:
+            raise ValueError(
+                f"recall_pairs={self.recall_pairs} and their queries take {3 * self.recall_pairs} tokens, "
+                f"more than max_seq_len={self.max_seq_len}"
+            )
+        return self
+
+    @property
+    def uses_feedback(self) -> bool:
+        return self.learning_rule in ("hybrid", "pure")
+
+    def idle(self) -> dict[str, str]:
+        """Each setting that does nothing here, and the one that switches it off."""
+        return {
+            name: switch
+            for name, (switch, values) in _ONLY_WITH.items()
+            if not (getattr(self, switch) if values is None else getattr(self, switch) in values)
+        }
 
     @property
     def model(self) -> ModelConfig:
@@ -59,42 +125,24 @@ class Settings(DataConfig, ModelConfig):
         values = self.model_dump(exclude_defaults=True, exclude=set(DataConfig.model_fields))
         if self.d_ff == 4 * self.d_model:
             del values["d_ff"]
+        if self.n_features == 4 * self.head_dim:
+            del values["n_features"]
         return values | {"device": self.device.partition(":")[0]}
 
 
-# A variant's settings are part of the release: a better recipe gets a new name.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "classic": {},
-    "baseline": {
-        "positions": "rotary",
-        "rotary_base": 100.0,
-        "qk_norm": True,
-        "activation": "relu",
-        "zero_init": True,
-        "optimizer": "muon",
-        "lr": 8e-3,
-        "muon_lr_scale": 2.5,
-        "embedding_lr_scale": 3.0,
-        "vector_lr_scale": 1.5,
-        "beta1": 0.8,
-        "momentum": 0.8,
-        "weight_decay": 0.05,
-        "grad_clip": 0.25,
-        "schedule": "linear",
-        "warmup": 0.02,
-        "hold": 0.2,
-        "final_lr_scale": 0.0,
-    },
-}
-
-
+_FEEDBACK = ("learning_rule", ["hybrid", "pure"])
 # A comparison of a setting that does nothing would find it `equivalent`.
-_ONLY_WITH = {
+_ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
     "rotary_base": ("positions", ["rotary"]),
     "muon_lr_scale": ("optimizer", ["muon"]),
     "momentum": ("optimizer", ["muon", "sgd"]),
     **dict.fromkeys(("beta1", "beta2"), ("optimizer", ["adamw", "adam", "muon"])),
     **dict.fromkeys(("hold", "final_lr_scale"), ("schedule", ["cosine", "linear"])),
+    **dict.fromkeys(("n_features", "feature_kind", "local_window", "redraw_every"), ("attention", ["favor"])),
+    **dict.fromkeys(("feedback", "feedback_source", "backprop_blocks"), _FEEDBACK),
+    **dict.fromkeys(("ortho_warmup", "ortho_values"), ("ortho_lambda", None)),  # None: any but 0
+    "refit_every": ("feedback", ["fitted"]),
+    "recall_pairs": ("task", ["recall"]),
 }
 
 
@@ -107,8 +155,8 @@ def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
     if not isinstance(variant, str) or variant not in VARIANTS:
         raise unknown("variant", variant, VARIANTS)
     settings, usual = Settings.read({**VARIANTS[variant], **overrides}), Settings.read(VARIANTS[variant])
-    for name, (switch, values) in _ONLY_WITH.items():
-        if getattr(settings, name) != getattr(usual, name) and getattr(settings, switch) not in values:
+    for name, switch in settings.idle().items():
+        if getattr(settings, name) != getattr(usual, name):
             warn(f"{name} has no effect on {variant} with {switch}={getattr(settings, switch)!r}")
     return settings
 

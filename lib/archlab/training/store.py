@@ -22,6 +22,7 @@ from archlab.training.loop import Row
 
 FORMAT = 1
 RECORD, TOKENIZER, WEIGHTS, HISTORY = "run.json", "tokenizer.json", "weights.safetensors", "history.jsonl"
+FEEDBACK = "feedback.safetensors"  # only where the learning rule has matrices
 CHECKPOINTS = ("checkpoint.safetensors", "checkpoint.previous.safetensors")
 RUN_ID = re.compile("[0-9a-f]{16}")
 _RECORD_KEYS = {"id", "variant", "settings", "corpus", "versions", "hardware", "status", "step", "sha256"}
@@ -96,7 +97,7 @@ class RunFolder:
         record = self.record()
         if record is None or record["status"] == "unfinished":
             return None
-        for name in (TOKENIZER, WEIGHTS, HISTORY):
+        for name in (TOKENIZER, WEIGHTS, HISTORY, *({FEEDBACK} & record["sha256"].keys())):
             self.checked(name, record)
         return record
 
@@ -121,12 +122,17 @@ class RunFolder:
             if latest.exists():
                 latest.replace(previous)
 
-    def save_weights(self, model: torch.nn.Module, record: dict[str, Any]) -> None:
+    def save_weights(
+        self, model: torch.nn.Module, feedback: Mapping[str, Tensor], record: dict[str, Any]
+    ) -> None:
         """A tied weight is stored once, under the first of its names."""
         aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
-        with drafting(self.path / WEIGHTS) as draft:
-            _save(_portable({k: v for k, v in model.state_dict().items() if k not in aliases}), draft)
-            record["sha256"][WEIGHTS] = file_hash(draft)
+        weights = {name: value for name, value in model.state_dict().items() if name not in aliases}
+        for name, tensors in ((WEIGHTS, weights), (FEEDBACK, feedback)):
+            if tensors:
+                with drafting(self.path / name) as draft:
+                    _save(_portable(tensors), draft)
+                    record["sha256"][name] = file_hash(draft)
 
     def load_checkpoint(self, mend: bool = False) -> tuple[State, list[Row]] | None:
         """The newest checkpoint. With `mend`, a damaged one is set aside and the one before it is used."""
@@ -147,12 +153,12 @@ class RunFolder:
 
     def pack(self) -> dict[str, bytes]:
         """The run as plain data, for a machine that does not share this disk."""
-        paths = (self.path / name for name in (TOKENIZER, WEIGHTS, HISTORY, *CHECKPOINTS, RECORD))
+        paths = (self.path / name for name in (TOKENIZER, WEIGHTS, HISTORY, FEEDBACK, *CHECKPOINTS, RECORD))
         return {path.name: path.read_bytes() for path in paths if path.exists()}
 
     def unpack(self, files: Mapping[str, bytes]) -> None:
         with self.lock():
-            for name in (TOKENIZER, WEIGHTS, HISTORY, *CHECKPOINTS, RECORD):
+            for name in (TOKENIZER, WEIGHTS, HISTORY, FEEDBACK, *CHECKPOINTS, RECORD):
                 if name in files:
                     write_atomically(self.path / name, files[name])
             if WEIGHTS in files and CHECKPOINTS[0] not in files:

@@ -13,17 +13,18 @@ import torch
 
 from archlab import __version__
 from archlab.data.corpus import Corpus, DataConfig, load_corpus
+from archlab.data.recall import Recall
 from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, runs_dir
 from archlab.models.cost import count_parameters, flops_per_token
 from archlab.models.language_model import LanguageModel
 from archlab.progress import progress_bar
 from archlab.training import hardware, store
-from archlab.training.language import LanguageTask
 from archlab.training.loop import Callback, Trainer
 from archlab.training.numerics import numerics
 from archlab.training.runs import Run
 from archlab.training.settings import Settings, resolve
+from archlab.training.tasks import Data, make_task
 
 CHECKPOINT_SECONDS = 30.0
 
@@ -36,10 +37,16 @@ class Job:
 
     variant: str
     settings: Settings
-    corpus: Corpus
+    corpus: Data
 
     @classmethod
     def read(cls, variant: str, corpus: CorpusLike, overrides: Mapping[str, Any]) -> "Job":
+        if overrides.get("task") == "recall":
+            if corpus != "embedded" or overrides.keys() & DataConfig.model_fields:
+                raise ArchlabError(
+                    "task='recall' generates its own tokens, so it takes no corpus or tokenizer"
+                )
+            return cls(variant, resolve(variant, overrides), Recall())
         if isinstance(corpus, Corpus):
             own = corpus.config.model_dump()
             settings = resolve(variant, {**own, **overrides})
@@ -50,7 +57,7 @@ class Job:
         else:
             settings = resolve(variant, overrides)
             corpus = load_corpus(corpus, **settings.model_dump(include=set(DataConfig.model_fields)))
-        LanguageTask(corpus, settings)  # refuses a corpus that is too small, before anything is stored
+        make_task(corpus, settings)  # refuses a corpus that is too small, before anything is stored
         return cls(variant, settings, corpus)
 
     def settled(self, machines: Sequence[dict[str, Any]]) -> "Job":
@@ -121,7 +128,7 @@ def execute(job: Job, root: Path, progress: bool = False, callbacks: Sequence[Ca
             folder.set_aside(damage, "the run is trained again")
         model = LanguageModel(settings.model, job.corpus.vocab_size, settings.seed)
         record = _new_record(job, model)
-        trainer = Trainer(model, LanguageTask(job.corpus, settings), settings)
+        trainer = Trainer(model, make_task(job.corpus, settings), settings)
         if checkpoint := folder.load_checkpoint(mend=True):
             trainer.restore(*checkpoint)
             # Sums are split by thread, so an exact resume needs the count the run began with.
@@ -198,6 +205,6 @@ def _fit(
         record |= {"status": "diverged", "problem": problem}
     else:
         record |= {"status": "finished", "scores": {"valid": scores}}
-    folder.save_weights(trainer.model, record)
+    folder.save_weights(trainer.model, trainer.rule.matrices, record)
     folder.write_record(record, {store.HISTORY: store.history_bytes(trainer.history)})
     folder.drop_checkpoints()

@@ -1,5 +1,6 @@
 from torch import Tensor, nn
 
+from archlab.models.attention.favor import FavorKernel
 from archlab.models.attention.masks import Mask
 from archlab.models.attention.softmax import SoftmaxKernel
 from archlab.models.cache import Cache
@@ -8,18 +9,29 @@ from archlab.models.norms import EPS
 from archlab.models.positions import Rotary
 
 
+def make_kernel(config: ModelConfig) -> SoftmaxKernel | FavorKernel:
+    if config.attention == "favor":
+        return FavorKernel(config.head_dim, config.feature_count, config.feature_kind, config.local_window)
+    return SoftmaxKernel(config.attention_dropout)
+
+
+def bounded(x: Tensor, limit: float) -> Tensor:
+    """Short rows stay as they are, and no row's RMS reaches `limit`."""
+    return x * (1 + x.square().mean(-1, keepdim=True) / limit**2).rsqrt()
+
+
 class Attention(nn.Module):
-    """Project to heads, normalise and rotate q and k if asked, mix with the kernel, project back."""
+    """Project to heads, normalise, bound and rotate q and k if asked, mix with the kernel, project back."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.n_heads = config.n_heads
+        self.n_heads, self.qk_bound = config.n_heads, config.qk_bound
         self.qkv = nn.Linear(config.d_model, 3 * config.d_model, bias=config.bias)
         self.q_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
         self.k_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
         rotary = config.positions == "rotary"
         self.rotary = Rotary(config.head_dim, config.max_seq_len, config.rotary_base) if rotary else None
-        self.kernel = SoftmaxKernel(config.attention_dropout)
+        self.kernel = make_kernel(config)
         self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias)
 
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -32,6 +44,8 @@ class Attention(nn.Module):
             _, k, v = self._project(context)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = (norm(part.to(norm.weight.dtype)) for norm, part in ((self.q_norm, q), (self.k_norm, k)))
+        if self.qk_bound:
+            q, k = bounded(q, self.qk_bound), bounded(k, self.qk_bound)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         # Two different sequences share no axis along which to measure an offset.
         if self.rotary is not None and context is None:

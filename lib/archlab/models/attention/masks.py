@@ -22,6 +22,17 @@ class Mask:
             if part is not None and part.dtype != torch.bool:
                 raise ArchlabError(f"a mask must be boolean, with True = hidden, not {part.dtype}")
 
+    def hidden_keys(self, k: Tensor) -> Tensor | None:
+        """The padding, as booleans that broadcast against k [B, H, S, Dh]."""
+        if self.padding is None:
+            return None
+        if self.padding.shape not in ((len(k), k.shape[-2]), (1, k.shape[-2])):
+            raise ArchlabError(
+                f"a mask does not fit: padding must be [B, S] = {[len(k), k.shape[-2]]}, "
+                f"not {list(self.padding.shape)}"
+            )
+        return self.padding[:, None, :, None]
+
     def dense(self, n_queries: int, n_keys: int, device: torch.device | None = None) -> Tensor:
         """Booleans that broadcast against [B, H, T, S]. The queries are the last T of the S positions."""
         hidden = torch.full((n_queries, n_keys), self.causal, device=device).triu(n_keys - n_queries + 1)

@@ -1,0 +1,46 @@
+"""How close a kernel's attention is to softmax's, beside uniform attention as the control."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from archlab.models.attention.layer import Attention
+from archlab.models.attention.masks import Mask
+from archlab.models.attention.softmax import SoftmaxKernel
+
+Call = tuple[Any, Tensor, Tensor, Tensor, Mask]  # a kernel, and its q, k, v and mask
+
+
+@contextmanager
+def kernel_calls(model: nn.Module) -> Iterator[list[Call]]:
+    """A list that fills with what each attention kernel is given, in order."""
+    calls: list[Call] = []
+    kernels = [layer.kernel for layer in model.modules() if isinstance(layer, Attention)]
+    hooks = [
+        k.register_forward_pre_hook(lambda kernel, given: calls.append((kernel, *given))) for k in kernels
+    ]
+    try:
+        yield calls
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@torch.no_grad()
+def fidelity(kernel: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> dict[str, Tensor]:
+    """For each head [H], averaged over the batch: AttnSim, the output's relative error, and q and k's RMS.
+
+    AttnSim is the cosine of the flattened T x S matrices. Uniform attention gets the same two scores.
+    """
+    exact = SoftmaxKernel().weights(q, k, mask)
+    wanted, scores = (exact @ v).flatten(2), {}
+    rivals = {"": kernel.weights(q, k, mask), "uniform_": SoftmaxKernel().weights(0 * q, 0 * k, mask)}
+    for name, weights in rivals.items():
+        scores[f"{name}attn_sim"] = F.cosine_similarity(weights.flatten(2), exact.flatten(2), -1)
+        scores[f"{name}output_error"] = ((weights @ v).flatten(2) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+    scores["qk_scale"] = (q.square().mean((2, 3)) * k.square().mean((2, 3))) ** 0.25
+    return {name: score.mean(0) for name, score in scores.items()}

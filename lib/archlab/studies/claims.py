@@ -1,0 +1,82 @@
+"""A claim is data. Its outcome is computed from measurements, by one rule."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from archlab.errors import ArchlabError
+from archlab.studies.statistics import Rule, interval
+
+HOLDS, FAILS, EXPLAINED = "holds", "does not hold at this scale", "explained by the control"
+INCONCLUSIVE, NOT_RUN = "inconclusive", "not run"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That the quantity described by `test` lies on one `side` of `threshold`."""
+
+    statement: str
+    source: str
+    reported: str
+    test: str
+    control: str | None  # something without the idea that might pass the same test
+    side: Literal["above", "below"]
+    threshold: float
+
+    def __post_init__(self) -> None:
+        if self.side not in ("above", "below"):
+            raise ArchlabError(f"side={self.side!r}: should be 'above' or 'below'")
+        if not isinstance(self.threshold, int | float) or not math.isfinite(self.threshold):
+            raise ArchlabError(f"threshold={self.threshold!r}: should be a finite number")
+
+    def assess(
+        self,
+        values: Iterable[float] = (),
+        control: Iterable[float] = (),
+        scale: str = "",
+        level: float = 0.95,
+    ) -> dict[str, Any]:
+        """A row of a claims table, from one value a seed. NaN is a run that diverged.
+
+        docs/statistics.md gives the rule.
+        """
+        level = Rule.read({"level": level}).level
+        ours, theirs = _numbers(values), _numbers(control)
+        if len(theirs) and not self.control:
+            raise ArchlabError("this claim names no control, so it takes no control values")
+        outcome = (
+            {True: HOLDS, False: FAILS, None: INCONCLUSIVE}[self._met(ours, level)] if len(ours) else NOT_RUN
+        )
+        if outcome == HOLDS and self.control:
+            outcome = {True: EXPLAINED, False: HOLDS, None: INCONCLUSIVE}[self._met(theirs, level)]
+        row = asdict(self)
+        for prefix, sample in (("", ours), ("control_", theirs)):
+            mean, _, half = interval(sample[np.isfinite(sample)], level)
+            row |= {f"{prefix}measured": mean, f"{prefix}low": mean - half, f"{prefix}high": mean + half}
+        counts = {"seeds": len(ours), "diverged": int((~np.isfinite(ours)).sum())}
+        return row | counts | {"scale": scale, "outcome": outcome}
+
+    def _met(self, values: np.ndarray, level: float) -> bool | None:
+        """None if the values cannot tell."""
+        finite = values[np.isfinite(values)]
+        if not len(finite):
+            return False if len(values) else None
+        mean, _, half = interval(finite, level)
+        lead = mean - self.threshold if self.side == "above" else self.threshold - mean
+        half = 0.0 if len(values) == 1 else half  # a lone measurement is taken as it is
+        if lead + half <= 0:
+            return False
+        return True if lead - half > 0 and len(finite) == len(values) else None
+
+
+def _numbers(values: Any) -> np.ndarray:
+    try:
+        numbers = np.array(list(values) if isinstance(values, Iterable) else [values], float)
+    except (TypeError, ValueError):
+        numbers = None
+    if numbers is None or numbers.ndim != 1 or isinstance(values, str):
+        raise ArchlabError("a claim is assessed on numbers, one for each seed")
+    return numbers

@@ -1,0 +1,46 @@
+"""The named variants. Their settings are part of the release: a better recipe gets a new name."""
+
+from typing import Any
+
+_BASELINE: dict[str, Any] = {
+    "positions": "rotary",
+    "rotary_base": 100.0,
+    "qk_norm": True,
+    "activation": "relu",
+    "zero_init": True,
+    "optimizer": "muon",
+    "lr": 8e-3,
+    "muon_lr_scale": 2.5,
+    "embedding_lr_scale": 3.0,
+    "vector_lr_scale": 1.5,
+    "beta1": 0.8,
+    "momentum": 0.8,
+    "weight_decay": 0.05,
+    "grad_clip": 0.25,
+    "schedule": "linear",
+    "warmup": 0.02,
+    "hold": 0.2,
+    "final_lr_scale": 0.0,
+}
+# Normalised q and k would start FAVOR+ where it is poorest and undo the penalty, and Muon would hide
+# feedback's errors of scale. Random feedback also needs a head that learns much faster than the blocks:
+# otherwise they all drift along the mean of δ, and the model gets no further than letter frequencies.
+_TWIN = _BASELINE | {"qk_norm": False, "optimizer": "adamw", "lr": 2e-3, "embedding_lr_scale": 30.0}
+_TWIN |= {"diagnostics_every": 100}
+_FAVOR, _ORTHO = _TWIN | {"attention": "favor"}, {"ortho_lambda": 1e-4}
+_PURE = {"learning_rule": "pure", "feedback_source": "logits", "lr": 1e-3}
+
+_OKADFA: dict[str, dict[str, Any]] = {
+    "favor": _FAVOR,
+    "favor-ortho": _FAVOR | _ORTHO,
+    "favor-dfa": _FAVOR | _PURE,
+    "okadfa": _FAVOR | _PURE | _ORTHO,
+    "okadfa-values": _FAVOR | _PURE | _ORTHO | {"ortho_values": True},
+    "okadfa-hybrid": _FAVOR | _PURE | _ORTHO | {"learning_rule": "hybrid"},
+    "favor-local": _FAVOR | {"local_window": 16, "qk_bound": 1.25, "feature_kind": "antithetic"},
+    "dfa-fitted": _TWIN | {"learning_rule": "hybrid", "feedback": "fitted"},
+}
+
+VARIANTS: dict[str, dict[str, Any]] = {"classic": {}, "baseline": _BASELINE, "favor-twin": _TWIN, **_OKADFA}
+# The plain model that differs from a variant only by its idea. `compare` adds it.
+TWINS = dict.fromkeys(_OKADFA, "favor-twin")
