@@ -16,7 +16,7 @@ IGNORED = -100  # the target of a position that is not scored, as in torch
 
 @dataclass(frozen=True)
 class Recall:
-    """Stands where a corpus would. Its words are `.` (a blank), the keys k0, k1, ... and the values v0, v1, ..."""
+    """Stands where a corpus would. Its words are `.` (a blank), keys k0 to k63 and values v0 to v63."""
 
     name = origin = "recall"
 

@@ -1,5 +1,7 @@
 """Measured memory and time. Memory is what torch's allocator really hands out, with nothing estimated."""
 
+import gc
+import os
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -26,10 +28,13 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
     """The most memory held at once by the tensors that `work` makes, temporary ones included."""
     if device.type == "cuda":
         work()  # so that libraries have made their lasting workspaces
+        gc.collect()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+    gc.collect()  # so that nothing older is freed while we count
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
     assert profile.kineto_results is not None
@@ -70,7 +75,7 @@ def attention_cost(
     repeats: int = 5,
     device: str = "auto",
 ) -> pd.DataFrame:
-    """DataFrame[kernel, length, ms, mib] of one causal forward and backward pass, in fp32.
+    """DataFrame[kernel, length, ms, mib, device] of one causal forward and backward pass, in fp32.
 
     The kernels take turns, so that they meet the same machine; `ms` is the median.
     """
@@ -87,7 +92,7 @@ def attention_cost(
         turns = [{name: work() for name, work in passes.items()} for _ in range(1 + repeats)][1:]
         for name, work in passes.items():
             rows.append((name, length, 1000 * median(turn[name] for turn in turns), peak_mib(work, place)))
-    return pd.DataFrame(rows, columns=["kernel", "length", "ms", "mib"])
+    return pd.DataFrame(rows, columns=["kernel", "length", "ms", "mib"]).assign(device=place.type)
 
 
 def _both_ways(kernel: Callable[..., Tensor], qkv: list[Tensor]) -> float:

@@ -1,5 +1,6 @@
 """How well a kernel stands in for softmax: on Gaussian inputs, and on a model's own heads."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from archlab.errors import unknown
 from archlab.models.attention.favor import FavorKernel
 from archlab.models.attention.features import FeatureKind
+from archlab.models.attention.layer import Attention, make_kernel
 from archlab.models.attention.masks import Mask
 from archlab.models.attention.similarity import fidelity, kernel_calls
+from archlab.models.config import KERNEL_SETTINGS, ModelConfig
 from archlab.models.language_model import LanguageModel
 from archlab.models.modes import evaluating
 from archlab.seeding import stream
@@ -38,9 +42,22 @@ def on_gaussians(
     return {name: float(score) for name, score in scores.items()}
 
 
+def with_kernel(model: LanguageModel, seed: int = 0, **settings: Any) -> LanguageModel:
+    """The same weights, shared, under other kernel settings such as `attention="favor"`; in eval mode."""
+    if stray := settings.keys() - set(KERNEL_SETTINGS):
+        raise unknown("kernel setting", min(stray), KERNEL_SETTINGS)
+    config = ModelConfig.read(model.config.model_dump() | settings)
+    changed = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    changed.config = config
+    for layer in (layer for layer in changed.modules() if isinstance(layer, Attention)):
+        layer.kernel, layer.qk_bound = make_kernel(config).to(layer.qkv.weight.device), config.qk_bound
+    changed.redraw(seed, 0)
+    return changed.eval()
+
+
 @torch.no_grad()
 def by_head(model: LanguageModel, ids: Tensor, kernels: Mapping[str, Any] | None = None) -> pd.DataFrame:
-    """DataFrame[kernel, layer, head, *scores]: `fidelity` on the q, k and v that the model makes of ids [B, T].
+    """DataFrame[kernel, layer, head, *scores]: `fidelity` on the model's q, k and v for ids [B, T].
 
     Of the model's own kernels, or of each of {label: kernel} put in their place one layer at a time.
     """

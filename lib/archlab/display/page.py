@@ -1,16 +1,16 @@
 """A notebook's link to its profile and its folder of figures."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from IPython.display import Markdown, display
+from IPython.display import HTML, Markdown, display
 from matplotlib.figure import Figure
 
 from archlab.display.theme import captioned, png
-from archlab.errors import unknown
+from archlab.errors import unknown, warn
 from archlab.files import workbook_root, write_atomically
 
 PROFILES = ("quick", "reference", "large")
@@ -25,6 +25,31 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     text = io.StringIO()
     table.map(_as_text).to_csv(text, index=False, float_format="%.6g", lineterminator="\n")
     write_atomically(path, text.getvalue().encode())
+
+
+def _claims_html(table: pd.DataFrame) -> str:
+    def figure(row: Any, of: str) -> str:
+        mean, low, high = (row[of + part] for part in ("measured", "low", "high"))
+        return (
+            "" if pd.isna(mean) else f"{mean:.3g}" + ("" if pd.isna(low) else f" ({low:.3g} to {high:.3g})")
+        )
+
+    rows = [
+        {
+            "claim": row["statement"],
+            "test": f"{row['test']}: {row['side']} {row['threshold']:g}",
+            "measured (interval)": figure(row, ""),
+            "control": f"{row['control']}: {figure(row, 'control_')}" if row["control"] else "",
+            "scale": row["scale"],
+            "outcome": row["outcome"],
+        }
+        for row in table.fillna({"control": "", "scale": ""}).to_dict("records")
+    ]
+    return (
+        pd.DataFrame(rows)
+        .to_html(index=False, justify="left")
+        .replace("<td>", '<td style="text-align: left">')
+    )
 
 
 class Page:
@@ -43,6 +68,13 @@ class Page:
         corpora = plan["corpus"] if isinstance(plan["corpus"], list | tuple) else [plan["corpus"]]
         return plan | {"corpus": list(dict.fromkeys(map(str, corpora)))}
 
+    def one_corpus(self, plan: Mapping[str, Any]) -> str:
+        """For a notebook that studies a single corpus."""
+        first: str = plan["corpus"][0]
+        if len(plan["corpus"]) > 1:
+            warn(f"{self.notebook} studies one corpus, so it takes {first} alone")
+        return first
+
     def save(
         self, name: str, plot: Callable[..., Figure], table: pd.DataFrame, of: str, **options: Any
     ) -> Path:
@@ -60,6 +92,17 @@ class Page:
     def table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
         write_table(table, self.folder / f"{name}.csv")
         return table
+
+    def claims(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Save and show `Claim.assess`'s rows. Only `reference` and `large` settle anything."""
+        table = self.table("claims", pd.DataFrame(list(rows)))
+        path = self._figures / "reference" / self.notebook / "claims.csv"
+        if self.profile != "reference" and path.exists():
+            display(Markdown("**The findings, from the committed `reference` profile, not from this run:**"))
+            display(HTML(_claims_html(pd.read_csv(path))))
+        caveat = ", which is too small to settle anything" * (self.profile == "quick")
+        display(Markdown(f"**From this run, under the `{self.profile}` profile{caveat}:**"))
+        display(HTML(_claims_html(table)))
 
     def show_reference(self, name: str, columns: list[str] | None = None) -> None:
         """Show the committed `reference` table of this name beside a run under another profile."""

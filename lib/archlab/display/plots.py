@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
-from archlab.display.theme import GREY, PALETTE, VERDICT_COLOURS, colours, panels, themed
+from archlab.display.theme import GREY, PALETTE, VERDICT_COLOURS, colours, legend_text, panels, themed
 
 LOSS = "loss (nats per token)"
 
@@ -27,10 +27,6 @@ def _legend(figure: Figure, ax: Axes) -> None:
     figure.legend(*ax.get_legend_handles_labels(), loc="outside right center")
 
 
-def _label(name: object) -> str:
-    return f"\u200b{name}" if str(name).startswith("_") else str(name)  # legends drop labels with a leading _
-
-
 def _log_axis(axis: Any, ticks: Iterable[float]) -> None:
     axis.set_ticks(sorted(set(ticks)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -45,7 +41,7 @@ def curves(history: pd.DataFrame) -> Figure:
     for ax, table in groups:
         for variant, rows in table.groupby("variant", sort=False):
             smooth = rows.loss.rolling(max(1, len(rows) // 50), min_periods=1, center=True).mean()
-            ax.plot(rows.step, smooth, color=colour[variant], lw=1.2, label=_label(variant))
+            ax.plot(rows.step, smooth, color=colour[variant], lw=1.2, label=legend_text(variant))
             if "val_loss" in rows:
                 ax.plot(rows.step, rows.val_loss, "o", color=colour[variant], ms=4, mec="white", mew=0.5)
         ax.plot([], [], color=GREY, lw=1.2, label="training, smoothed")
@@ -63,7 +59,9 @@ def tuning(table: pd.DataFrame) -> Figure:
     colour = colours(table.variant)
     for ax, trials in groups:
         for variant, rows in trials.groupby("variant", sort=False):
-            ax.plot(rows.lr, rows.score, "o-", color=colour[variant], ms=4, lw=1.2, label=_label(variant))
+            ax.plot(
+                rows.lr, rows.score, "o-", color=colour[variant], ms=4, lw=1.2, label=legend_text(variant)
+            )
             lost = rows[rows.score.isna()]
             ax.plot(
                 lost.lr, np.ones(len(lost)), "x", color=colour[variant], transform=ax.get_xaxis_transform()
@@ -138,7 +136,9 @@ def seeds_needed(table: pd.DataFrame) -> Figure:
     colour = colours(table.variant)
     for ax, needs in groups:
         for variant, rows in needs.groupby("variant", sort=False):
-            ax.plot(rows.effect, rows.seeds, "o-", ms=4, lw=1.2, color=colour[variant], label=_label(variant))
+            ax.plot(
+                rows.effect, rows.seeds, "o-", ms=4, lw=1.2, color=colour[variant], label=legend_text(variant)
+            )
         ax.set(xscale="log", yscale="log", xlabel="true difference (nats per token)")
         _log_axis(ax.xaxis, needs.effect)
         ladder = (2, 5, 10, 20, 50, 100, 200, 500, 2000, 10_000)

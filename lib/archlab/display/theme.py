@@ -55,10 +55,16 @@ class Plot(Figure):
         return png(self)
 
 
-def panels(columns: int = 1, width: float = 8.0, height: float = 3.2, **options: Any) -> tuple[Figure, Any]:
-    """A figure and its row of axes."""
+def panels(
+    columns: int = 1, width: float = 8.0, height: float = 3.2, rows: int = 1, **options: Any
+) -> tuple[Figure, Any]:
+    """A figure and its axes, row after row."""
     figure = Plot(figsize=(width, height), layout="constrained")
-    return figure, figure.subplots(1, columns, squeeze=False, **options)[0]
+    return figure, figure.subplots(rows, columns, squeeze=False, **options).ravel()
+
+
+def legend_text(name: object) -> str:
+    return f"\u200b{name}" if str(name).startswith("_") else str(name)  # legends drop labels with a leading _
 
 
 def colours(names: Iterable[Any]) -> dict[Any, str]:

@@ -7,6 +7,9 @@ from pydantic import Field, model_validator
 from archlab.models.attention.features import FeatureKind
 from archlab.options import Options
 
+# Trained weights keep their meaning when these change.
+KERNEL_SETTINGS = ("attention", "qk_bound", "n_features", "feature_kind", "local_window")
+
 
 class ModelConfig(Options):
     """Defaults are those of `classic`. They are part of run identity and must never change."""

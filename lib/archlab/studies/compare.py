@@ -185,7 +185,7 @@ def _with_twins(
     twins, specs = {}, dict(specs)
     for label, spec in list(specs.items()):
         if twin := TWINS.get(str(spec.get("variant", shared.get("variant")))):
-            same = (other for other, its in specs.items() if other == twin or its == {"variant": twin})
+            same = (other for other, its in specs.items() if other == twin or dict(its) == {"variant": twin})
             twins[label] = next(same, twin)
             specs.setdefault(twins[label], {"variant": twin})
     for label in set(twins.values()):

@@ -39,7 +39,7 @@ class Feedback:
     def errors_from_logits(
         self, features: Tensor, head: Tensor, targets: Tensor, parts: int
     ) -> Callable[[str], Tensor]:
-        """The same for the δ of mean cross-entropy at the logits, of which a large one is never held whole."""
+        """The same for mean cross-entropy's δ at the logits. A large one is never held whole."""
         scored = (targets != IGNORED).flatten()[:, None]
         wanted, share = (
             targets.flatten().clamp_min(0)[:, None],

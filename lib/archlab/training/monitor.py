@@ -1,4 +1,4 @@
-"""What `diagnostics_every` adds to a run's history. A column is named `measure/layer` or `measure/layer/head`."""
+"""What `diagnostics_every` adds to a run's history, in columns named `measure/layer[/head]`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

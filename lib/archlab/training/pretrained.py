@@ -13,6 +13,7 @@ from torch import Tensor
 
 from archlab.data.tokenizers import BpeTokenizer, Tokenizer
 from archlab.errors import ArchlabError, unknown
+from archlab.models.config import KERNEL_SETTINGS
 from archlab.models.language_model import LanguageModel
 from archlab.models.norms import EPS
 from archlab.training import hardware
@@ -20,9 +21,7 @@ from archlab.training.settings import resolve
 
 Name = str | os.PathLike[str]
 
-# Settings that leave the weights meaning what they did.
-_FREE = ["attention", "n_features", "feature_kind", "local_window", "qk_bound"]
-_FREE += ["dropout", "attention_dropout", "seed", "device"]
+_FREE = (*KERNEL_SETTINGS, "dropout", "attention_dropout", "seed", "device")
 _SHAPE = {"n_embd": "d_model", "n_head": "n_heads", "n_layer": "n_layers", "n_positions": "max_seq_len"}
 # A checkpoint's config.json may leave out whatever is as in the first GPT-2.
 _FIRST_GPT2 = {"n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}

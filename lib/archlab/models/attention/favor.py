@@ -60,12 +60,12 @@ class FavorKernel(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]. A query that sees no key gives zeros."""
+        hidden = mask.hidden_keys(k)
         if mask.custom is None and mask.causal and q.shape[-2] == k.shape[-2]:
-            return self._causal(q, k, v, mask.hidden_keys(k), None)
+            return self._causal(q, k, v, hidden, None)
         with torch.autocast(q.device.type, enabled=False):
             if mask.custom is not None or mask.causal or self.window:  # these have no linear form
-                return (self.weights(q, k, mask) @ _wide(v)).to(v.dtype)
-            hidden = mask.hidden_keys(k)
+                return (self.weights(q, _cleared(k, hidden), mask) @ _cleared(v, hidden)).to(v.dtype)
             keys, values = self._keys(_cleared(k, hidden), hidden), _with_ones(v, hidden)
             top = keys.level.detach().amax(-2, keepdim=True)
             state = keys.shape.mT @ (values * (keys.level - top).exp())

@@ -1,0 +1,25 @@
+"""Where a model that was trained on recall succeeds."""
+
+from typing import Any
+
+import pandas as pd
+
+from archlab.diagnostics.similarity import with_kernel
+from archlab.errors import ArchlabError
+from archlab.training.recall import RecallTask
+from archlab.training.runs import Run
+from archlab.training.settings import Settings
+
+
+def recall_by_distance(run: Run, split: str = "valid", bin_width: int = 8, **kernel: Any) -> pd.DataFrame:
+    """DataFrame[distance, accuracy, queries]. A bin is named by the furthest distance in it.
+
+    `kernel` is settings to swap in, as `with_kernel` takes them.
+    """
+    settings = Settings.read(run.settings)
+    if settings.task != "recall":
+        raise ArchlabError(f"run {run.id} was not trained with task='recall'")
+    answers = RecallTask(settings).answers(with_kernel(run.model, **kernel) if kernel else run.model, split)
+    bins = -(-answers["distance"].numpy() // bin_width) * bin_width
+    table = pd.DataFrame({"distance": bins, "right": answers["right"].numpy()})
+    return table.groupby("distance").right.agg(accuracy="mean", queries="size").reset_index()
