@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from archlab.data.corpus import load_corpus
     from archlab.diagnostics.audit import audit
     from archlab.models.attention.favor import favor_attention
+    from archlab.models.attention.geodesic import geodesic_distance
     from archlab.studies.compare import compare
     from archlab.studies.statistics import judge
     from archlab.studies.sweeps import sweep
@@ -25,6 +26,7 @@ __all__ = [
     "build",
     "compare",
     "favor_attention",
+    "geodesic_distance",
     "judge",
     "list_runs",
     "load_corpus",
@@ -41,6 +43,7 @@ _HOMES = {
     "build": "training.train",
     "compare": "studies.compare",
     "favor_attention": "models.attention.favor",
+    "geodesic_distance": "models.attention.geodesic",
     "judge": "studies.statistics",
     "list_runs": "training.runs",
     "load_corpus": "data.corpus",

@@ -16,6 +16,7 @@ from archlab.errors import ArchlabError, ArchlabWarning, unknown
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
 _corpus = click.option("--corpus", default="embedded", help="A catalogue name, a text file or a folder.")
+_size = click.option("--size", help="tiny, small, base or large: a preset of d_model, n_layers and n_heads.")
 
 
 class _WithSettings(click.Command):
@@ -115,6 +116,7 @@ def lab(jupyter_options: Sequence[str]) -> None:
 @cli.command(cls=_WithSettings, fields=_run_fields)
 @click.argument("variant", default="baseline")
 @_corpus
+@_size
 @_json
 def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
     """Train a variant. Asking again resumes the run, or returns it if it has ended."""
@@ -156,6 +158,7 @@ def runs(as_json: bool) -> None:
 @cli.command(cls=_WithSettings, fields=_model_fields)
 @click.argument("variant", default="baseline")
 @click.option("--vocab-size", default=65)
+@_size
 @_json
 def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None:
     """Check that a variant is causal and that all of it learns. Exits with 1 if not."""
@@ -167,10 +170,12 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
 @cli.command(cls=_WithSettings, fields=lambda: _run_fields("seed"))
 @click.argument("variants", nargs=-1, required=True)
 @_corpus
+@_size
 @click.option("--seeds", default=5, help="Paired seeds for each variant.")
 @click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin.")
 @click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter.")
 @click.option("--level", default=0.95, help="Confidence level.")
+@click.option("--equal", type=click.Choice(["steps", "time"]), help="What each variant gets the same of.")
 @click.option("--tune/--no-tune", default=True, help="Tune each variant's learning rate.")
 @click.option("--audit/--no-audit", default=True, help="Refuse a variant that fails the audit.")
 @click.option("--confirm", is_flag=True, help="Then repeat on test data with fresh seeds.")

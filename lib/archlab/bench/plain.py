@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.training.language import LanguageTask
+from archlab.training.loop import Task
 from archlab.training.optimizers import lr_at
 from archlab.training.settings import Settings
 
@@ -86,7 +86,7 @@ class WithLoss(nn.Module):
 class PlainTrainer:
     """fp32 AdamW with torch's defaults. It shares only the batches and the schedule with our trainer."""
 
-    def __init__(self, net: nn.Module, task: LanguageTask, settings: Settings) -> None:
+    def __init__(self, net: nn.Module, task: Task, settings: Settings) -> None:
         self.model, self.task, self.settings = WithLoss(net).to(settings.device), task, settings
         self.history: list[dict[str, float]] = []
         groups = [

@@ -20,8 +20,8 @@ from archlab.models.language_model import LanguageModel
 from archlab.progress import progress_bar
 from archlab.studies.executors import NO_RECYCLING
 from archlab.training.fast.linear import product
-from archlab.training.language import LanguageTask
 from archlab.training.loop import Trainer
+from archlab.training.tasks import make_task
 from archlab.training.train import Job
 
 _TURNS = 20
@@ -84,7 +84,7 @@ class _Lane:
         if entrant.code == "gpt2":
             Gpt2(settings.model_copy(update={"n_layers": 1}), 2)
         self.idle_mib, began = peak_mib(settings.device), time.perf_counter()
-        task = LanguageTask(entrant.job.corpus, settings)
+        task = make_task(entrant.job.corpus, settings)
         self.trainer: Trainer | PlainTrainer
         torch.manual_seed(settings.seed)
         if entrant.code == "ours":

@@ -16,11 +16,8 @@ from torch import Tensor
 
 from archlab.models.attention.favor import FavorKernel
 from archlab.models.attention.masks import Mask
-from archlab.models.language_model import LanguageModel
 from archlab.seeding import stream
 from archlab.training import hardware
-from archlab.training.loop import Trainer
-from archlab.training.tasks import make_task
 from archlab.training.train import CorpusLike, Job
 
 
@@ -44,7 +41,7 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
     return max(accumulate(size for _, size in events), default=0) / 2**20
 
 
-def _measured_device(name: str) -> str:
+def measured_device(name: str) -> str:
     """MPS reports no peak, so the CPU stands in for it."""
     device = hardware.pick_device(name)
     return "cpu" if device.type == "mps" else str(device)
@@ -53,11 +50,10 @@ def _measured_device(name: str) -> str:
 def training_memory(variant: str, corpus: CorpusLike = "embedded", **settings: Any) -> float:
     """Peak MiB over building a model and two steps: weights, gradients, optimizer, activations, feedback."""
     job = Job.read(variant, corpus, settings)
-    job = job.settled([hardware.survey(_measured_device(job.settings.device))])
+    job = job.settled([hardware.survey(measured_device(job.settings.device))])
 
     def two_steps() -> None:
-        model = LanguageModel(job.settings.model, job.corpus.vocab_size, job.settings.seed)
-        trainer = Trainer(model, make_task(job.corpus, job.settings), job.settings)
+        trainer = job.trainer()
         for _ in range(2):  # the first has no optimizer state yet
             trainer.step()
 
@@ -79,10 +75,10 @@ def attention_cost(
 
     The kernels take turns, so that they meet the same machine; `ms` is the median.
     """
-    place, rows = torch.device(_measured_device(device)), []
+    place, rows = torch.device(measured_device(device)), []
     favor = FavorKernel(head_dim, n_features).to(place)
     kernels: dict[str, Callable[..., Tensor]] = {
-        "fused softmax": lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True),
+        "fused softmax": partial(F.scaled_dot_product_attention, is_causal=True),
         "FAVOR+": lambda *qkv: favor(*qkv, Mask(causal=True)),
     }
     for length in lengths:

@@ -38,7 +38,8 @@ def on_gaussians(
 ) -> dict[str, float]:
     """FAVOR+'s `fidelity` for one draw of the inputs and the features."""
     kernel = FavorKernel(head_dim, n_features, feature_kind, seed=seed)
-    scores = fidelity(kernel, *gaussian_heads(scale, head_dim, length, seed), Mask(causal))
+    q, k, v = gaussian_heads(scale, head_dim, length, seed)
+    scores = fidelity(kernel, q, k, v, Mask(causal))
     return {name: float(score) for name, score in scores.items()}
 
 

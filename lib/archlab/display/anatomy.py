@@ -24,13 +24,21 @@ def grids(matrices: Mapping[str, Any]) -> pd.DataFrame:
 
 @themed
 def heatmaps(
-    table: pd.DataFrame, x: str | list[str], y: str, value: str, ticks: list[str] | None = None
+    table: pd.DataFrame,
+    x: str | list[str],
+    y: str,
+    value: str,
+    ticks: list[str] | None = None,
+    limit: float = 0,
 ) -> Figure:
-    """[panel, row, column, value] on one colour scale. `x`, `y` and `value` label the axes and the scale."""
+    """[panel, row, column, value] on one colour scale. `x`, `y` and `value` label the axes and the scale.
+
+    With a `limit`, the scale runs from minus to plus that, whatever the values are.
+    """
     groups = list(table.groupby("panel", sort=False))
     figure, axes = panels(len(groups), min(10.0, 1.5 + 3 * len(groups)), 3.3)
-    top = table.value.abs().max() or 1.0
-    binary, signed = table.value.isin([0, 1]).all(), table.value.min() < 0
+    top = limit or table.value.abs().max() or 1.0
+    binary, signed = table.value.isin([0, 1]).all() and not limit, table.value.min() < 0 or limit
     scale = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
     if not binary and not signed and (table.value == 0).any():  # "nothing" must not look like "little"
         scale = {"cmap": colormaps["Blues"].with_extremes(under="#c8c8c8"), "vmin": 1e-30}

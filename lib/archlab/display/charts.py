@@ -33,6 +33,15 @@ LABELS = {
     "length": "length T (tokens)",
     "mib": "peak memory (MiB)",
     "ms": "time (ms)",
+    "curvature": "curvature κ",
+    "effective_curvature": "effective curvature κ·mean‖u‖²",
+    "loss_change": "change in loss (nats per token)",
+    "look_back": "mean distance back (tokens)",
+    "entropy": "attention entropy (nats)",
+    "misfit": "KL from the wanted weights (nats)",
+    "top_share": "share of the commonest token",
+    "longest_run": "longest run (tokens)",
+    "distinct_ngrams": "share of 4-grams that are new",
 }
 _MARKERS = "osD^vP<>X*"
 _CONTROLS = ("uniform", "theory")  # a series whose name starts with one of these is drawn dashed
@@ -74,7 +83,7 @@ def _mark(ax: Axes, which: str, value: float | None) -> None:
 
 
 def _shared_legend(figure: Figure, title: str | None = None) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in figure.axes:
         entries |= {label: handle for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
     if entries:
@@ -98,7 +107,7 @@ def lines(
     """
     measures = [y] if isinstance(y, str) else list(y)
     groups = list(table.groupby(across, sort=False)) if across else [(None, table)]
-    cells = [(measure, *group) for measure in measures for group in groups]
+    cells = [(measure, title, part) for measure in measures for title, part in groups]
     columns = len(groups) if across else len(measures)
     rows = len(cells) // columns
     size = min(12.5, 3.8 + 2.9 * columns), 1.0 + 2.4 * rows

@@ -2,7 +2,7 @@
 
 import html
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets as w
@@ -105,19 +105,27 @@ class TrainButton:
         self.start.disabled, self.stop.disabled, self.message.value = False, True, _text(outcome)
 
 
+def _sampling_controls() -> dict[str, w.Widget]:
+    return {
+        "max_new_tokens": _control("tokens", ([20, 50, 100, 200, 500, 1000], 200)),
+        "temperature": _control("temperature", ([n / 10 for n in range(21)], 0.8)),
+        "top_k": _control("top_k", (["all", 1, 2, 5, 10, 20, 50, 100], "all")),
+        "top_p": _control("top_p", ([n / 20 for n in range(1, 21)], 1.0)),
+        "seed": _control("seed", (range(21), 0)),
+    }
+
+
+def _sampling(controls: Mapping[str, w.Widget]) -> dict[str, Any]:
+    return {name: control.value for name, control in controls.items() if control.value != "all"}
+
+
 class PromptBox:
     """Sample from any stored run. Refresh finds runs that were trained after the box was shown."""
 
     def __init__(self, run: Run | None = None, prompt: str = "") -> None:
         self.runs = w.Dropdown(description="run", layout={"width": "75%"})
         self.prompt = w.Textarea(prompt, description="prompt", layout={"width": "75%"})
-        self.controls = {
-            "max_new_tokens": _control("tokens", ([20, 50, 100, 200, 500, 1000], 200)),
-            "temperature": _control("temperature", ([n / 10 for n in range(21)], 0.8)),
-            "top_k": _control("top_k", (["all", 1, 2, 5, 10, 20, 50, 100], "all")),
-            "top_p": _control("top_p", ([n / 20 for n in range(1, 21)], 1.0)),
-            "seed": _control("seed", (range(21), 0)),
-        }
+        self.controls = _sampling_controls()
         self.stop = w.Text(description="stop at", placeholder="any text; \\n is a line end")
         self.generate = w.Button(description="Generate", button_style="primary")
         self.refresh, self.output = w.Button(description="Refresh runs"), w.HTML()
@@ -147,8 +155,30 @@ class PromptBox:
                 or self._opened.status == "unfinished"
             ):
                 self._opened = load_run(self.runs.value)
-            sampling = {name: c.value for name, c in self.controls.items() if c.value != "all"}
+            sampling = _sampling(self.controls)
             stop = self.stop.value.replace("\\n", "\n") or ()
             self.output.value = _text(self._opened.generate(self.prompt.value, stop=stop, **sampling))
         except Exception as error:
             self.output.value = _text(f"Nothing generated: {error}")
+
+
+class SideBySide:
+    """One prompt, continued by each of {label: run} with the same settings and seed."""
+
+    def __init__(self, runs: Mapping[str, Run], prompt: str = "") -> None:
+        self._runs, self.controls = runs, _sampling_controls()
+        self.prompt = w.Textarea(prompt, description="prompt", layout={"width": "75%"})
+        self.generate = w.Button(description="Generate", button_style="primary")
+        self.outputs = {label: w.HTML(layout={"flex": "1 1 18em"}) for label in runs}
+        self.generate.on_click(self._generate)
+        display(
+            w.VBox([self.prompt, _row(*self.controls.values()), self.generate, _row(*self.outputs.values())])
+        )
+
+    def _generate(self, _: Any) -> None:
+        for label, run in self._runs.items():
+            try:
+                text = run.generate(self.prompt.value, **_sampling(self.controls))
+            except Exception as error:
+                text = f"Nothing generated: {error}"
+            self.outputs[label].value = f"<b>{html.escape(label)}</b>{_text(text)}"

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from archlab.models.attention.features import FeatureKind
+from archlab.models.attention.geometric import CurvatureStart
 from archlab.options import Options
 
 # Trained weights keep their meaning when these change.
@@ -36,13 +37,19 @@ class ModelConfig(Options):
     zero_init: bool = Field(False, description="Start each branch's output projection at zero.")
     init_std: float = Field(0.02, gt=0, description="Standard deviation of the initial weights.")
     causal: bool = Field(True, description="Hide the future. Switch off only to study a leak.")
-    attention: Literal["softmax", "favor"] = Field("softmax", description="The kernel; favor is FAVOR+.")
+    attention: Literal["softmax", "favor", "geometric"] = Field(
+        "softmax", description="The kernel; favor is FAVOR+, and geometric scores by geodesic distance."
+    )
     qk_bound: float | None = Field(None, gt=0, description="Keep the RMS of each query and key under this.")
     n_features: int | None = Field(
         None, ge=0, le=2**16, description="FAVOR+'s random features; 4 * d_model / n_heads if unset."
     )
     feature_kind: FeatureKind = Field("orthogonal", description="antithetic is orthogonal, in ± pairs.")
     local_window: int = Field(0, ge=0, le=2**16, description="Nearest keys that FAVOR+ weighs exactly.")
+    curvature_start: CurvatureStart = Field("published", description="Each head's curvature at step 0.")
+    learn_curvature: bool = Field(True, description="Off keeps each head's curvature at its start.")
+    point_scale: float = Field(1.0, gt=0, description="About the length of geometric's q and k at step 0.")
+    distance_temperature: float = Field(1.0, gt=0, description="Each head's τ at step 0; it is learned.")
 
     @property
     def head_dim(self) -> int:
@@ -64,6 +71,10 @@ class ModelConfig(Options):
             )
         if self.attention == "favor" and not self.feature_count and not self.local_window:
             raise ValueError("n_features=0 leaves only the exact window, so it needs local_window")
+        if self.attention == "geometric" and self.qk_norm:
+            raise ValueError(
+                "qk_norm gives every point one length, which makes curvature meaningless; use qk_norm=False"
+            )
         return self
 
     @model_validator(mode="after")

@@ -82,12 +82,14 @@ def _work(
 
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
         root = Path(scratch)
-        for name in corpus.FILES:
-            write_atomically(root / name, tokens[name])
+        for name, content in tokens.items():
+            write_atomically(root / name, content)
+        if isinstance(job.corpus, corpus.Corpus):
+            job = replace(job, corpus=replace(job.corpus, folder=root))
         folder = store.RunFolder(root / job.id)
         folder.unpack(stored)
         with suppress(_UnwantedError), hardware.threads(worker.state.nthreads):
-            complete(replace(job, corpus=replace(job.corpus, folder=root)), split, root, [stop_if_unwanted])
+            complete(job, split, root, [stop_if_unwanted])
             return folder.pack()
     return None
 
@@ -119,7 +121,9 @@ class Cluster:
     def _tokens(self, job: Job) -> Any:
         # A task, not a scatter: the scheduler keeps its input, so it outlives the workers that hold it.
         if job.corpus.hash not in self._corpora:
-            files = {name: (job.corpus.folder / name).read_bytes() for name in corpus.FILES}
+            files = {}  # a generated task has none
+            if isinstance(job.corpus, corpus.Corpus):
+                files = {name: (job.corpus.folder / name).read_bytes() for name in corpus.FILES}
             self._corpora[job.corpus.hash] = self.client.submit(_carry, files, pure=False)
         return self._corpora[job.corpus.hash]
 

@@ -14,7 +14,7 @@ from archlab.diagnostics.audit import audit as run_audit
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import json_hash, runs_dir, write_atomically
 from archlab.models.language_model import LanguageModel
-from archlab.studies import tuning
+from archlab.studies import budgets, tuning
 from archlab.studies.statistics import Rule, judge, means
 from archlab.studies.sweeps import Sweeper, read_jobs, sweeper
 from archlab.training.hardware import memory_needed, pick_device, within_memory
@@ -59,6 +59,7 @@ class Study:
         table = means(self.runs, self.level)
         table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
         table = table.fillna({"verdict": "control"})
+        table["steps"] = [self._jobs[label].settings.steps for label in table.variant]
         if set(self.twins.values()) - {self.baseline}:
             table = table.merge(pd.concat(map(self._against_twin, set(self.twins.values()))), how="left")
         return table
@@ -107,6 +108,7 @@ class Study:
         columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
         title = f"Loss in nats on {self.corpus}, {self.split} split, {len(self.seeds)} seeds"
         columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
+        columns += ["steps"] * (self.table.steps.nunique() > 1)
         body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
         return f"{title}, margin {self.margin:g}\n{body}"
 
@@ -119,6 +121,7 @@ def compare(
     baseline: str | None = None,
     margin: float = 0.02,
     level: float = 0.95,
+    equal: str = "steps",
     tune: bool = True,
     audit: bool = True,
     workers: int | None = None,
@@ -132,7 +135,10 @@ def compare(
     is the label if that names one and otherwise `baseline`. A variant's twin is added if it has one.
     The control is `baseline` if listed, and otherwise the first variant or its twin.
     `settings` apply to all. `lr` centres the tuning grid, or with `tune=False` is used as it is.
+    With `equal="time"`, `steps` is the control's, and the others get as many as take the same time.
     """
+    if equal not in ("steps", "time"):
+        raise unknown("budget", equal, ("steps", "time"))
     rule = Rule.read({"margin": margin, "level": level})
     specs, seed_list = _read_variants(variants), _read_seeds(seeds)
     first = next(iter(specs), "")
@@ -149,11 +155,15 @@ def compare(
         raise ArchlabError("losses per token compare only under one tokenizer; give all variants the same")
     if tune and (own := [label for label, spec in specs.items() if "lr" in spec]):
         raise ArchlabError(f"{own[0]} sets its own lr, which tuning would replace; pass tune=False")
+    if equal == "time" and (own := [k for k, spec in specs.items() if "steps" in spec and k != baseline]):
+        raise ArchlabError(f"{own[0]} sets its own steps, which equal='time' would replace")
     audits = {label: _audited(label, job) for label, job in jobs.items()} if audit else {}
     where = {"workers": workers, "cluster": cluster, "progress": progress}
     tuned = pd.DataFrame(columns=["variant", "lr", "score", "run_id", "chosen"])
     with sweeper(**where) as runner:
         jobs = dict(zip(jobs, runner.settle(list(jobs.values())), strict=True))
+        if equal == "time":
+            jobs = budgets.equal_time(jobs, baseline)
         if tune:
             tuned = tuning.tune(jobs, jobs[baseline].settings.lr, runner)
             rates = tuned[tuned.chosen].set_index("variant").lr

@@ -127,5 +127,7 @@ def sweep(
     with sweeper(workers, cluster, progress, split) as runner:
         table = runner.table(runner.settle(jobs), [job.variant for job in jobs])
     for name in dict.fromkeys(name for spec in runs for name in spec if name not in table):
-        table.insert(table.columns.get_loc("score"), name, [getattr(job.settings, name) for job in jobs])
+        pairs = zip(jobs, runs, strict=True)  # `size` is shorthand, which a job's settings do not keep
+        values = [getattr(job.settings, name, {**settings, **spec}.get(name)) for job, spec in pairs]
+        table.insert(table.columns.get_loc("score"), name, values)
     return table

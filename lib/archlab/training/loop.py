@@ -110,7 +110,7 @@ class Trainer:
         batch = self._batch(step * settings.grad_accum)
         if settings.attention != "softmax":
             with evaluating(self.model):
-                row |= monitor.attention_similarity(self.model, batch[0])
+                row |= monitor.kernels(self.model, batch[0])
         if settings.uses_feedback:
             row |= monitor.gradient_quality(self.model, self.rule, batch)
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archlab.models.attention.geometric import GeometricKernel
 from archlab.models.attention.similarity import fidelity, kernel_calls
 from archlab.seeding import seeded
 from archlab.training.penalties import violations
 from archlab.training.rules import Batch, Blockwise, Rule
 
-_SIMILARITY_WEIGHTS = 1 << 16  # written-out attention weights of one layer, which limits the rows used
+_WRITTEN_WEIGHTS = 1 << 16  # written-out attention weights of one layer, which limits the rows used
 
 
 @torch.no_grad()
@@ -25,15 +26,19 @@ def ortho_violation(model: Any) -> dict[str, float]:
 
 
 @torch.no_grad()
-def attention_similarity(model: Any, ids: Tensor) -> dict[str, float]:
-    """`fidelity` of each layer on ids [B, T], as a mean over heads."""
-    rows = max(1, _SIMILARITY_WEIGHTS // (model.config.n_heads * ids.shape[1] ** 2))
+def kernels(model: Any, ids: Tensor) -> dict[str, float]:
+    """On ids [B, T]: the geometry of each curved head, or else each layer's `fidelity`, a mean over heads."""
+    rows = max(1, _WRITTEN_WEIGHTS // (model.config.n_heads * ids.shape[1] ** 2))
     with kernel_calls(model) as calls:
         model.features(ids[:rows])
-    scores = (fidelity(*call) for call in calls)
-    return {
-        f"{name}/{i}": float(value.mean()) for i, layer in enumerate(scores) for name, value in layer.items()
-    }
+    row = {}
+    for layer, (kernel, q, k, v, mask) in enumerate(calls):
+        if isinstance(kernel, GeometricKernel):
+            for name, heads in kernel.describe(q, k, mask).items():
+                row |= {f"{name}/{layer}/{head}": value for head, value in enumerate(heads.tolist())}
+        else:
+            row |= {f"{name}/{layer}": float(x.mean()) for name, x in fidelity(kernel, q, k, v, mask).items()}
+    return row
 
 
 def gradient_quality(model: Any, rule: Rule, batch: Batch) -> dict[str, float]:

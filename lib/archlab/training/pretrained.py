@@ -73,11 +73,10 @@ def load_pretrained(name: Name, **settings: Any) -> LanguageModel:
             theirs, transposed = _their_name(ours)
             if theirs not in stored:
                 raise ArchlabError(f"the weights of {name} lack {theirs}")
-            value = stored.pop(theirs)
-            value = value.t() if transposed else value
-            if value.shape != weight.shape:
+            found = stored.pop(theirs).t() if transposed else stored.pop(theirs)
+            if found.shape != weight.shape:
                 raise ArchlabError(f"{theirs} of {name} does not have the shape that its config.json gives")
-            weight.detach().copy_(value)
+            weight.detach().copy_(found)
         if extra := [key for key in stored if key.startswith(f"h.{read.n_layers}.")]:
             raise ArchlabError(
                 f"{name} has {extra[0]}, beyond the n_layer={read.n_layers} of its config.json"
@@ -105,7 +104,8 @@ def _their_name(ours: str) -> tuple[str, bool]:
 
 def _weights(name: Name) -> dict[str, Tensor]:
     first = _file(name, "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-    paths, weights = [first], {}
+    paths = [first]
+    weights: dict[str, Tensor] = {}
     if first.suffix == ".json":
         shards = _read_json(first).get("weight_map", {}).values()
         paths = [_file(name, shard) for shard in sorted(set(shards))]

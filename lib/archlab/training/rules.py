@@ -93,7 +93,8 @@ class Blockwise(Rule):
                 F.linear_cross_entropy(features.flatten(0, 1), model.head.weight, targets.flatten()) / parts
             )
         loss.backward()
-        delta = true_error = top.grad
+        delta: Any = top.grad
+        true_error = delta
         refit = settings.feedback == "fitted" and step is not None and step % settings.refit_every == 0
         first_exact = 0 if refit else self._first_exact
         error = self._feedback.errors(delta)

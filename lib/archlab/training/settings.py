@@ -10,7 +10,7 @@ from archlab.data.corpus import DataConfig
 from archlab.data.recall import SYMBOLS
 from archlab.errors import unknown, warn
 from archlab.models.config import ModelConfig
-from archlab.training.variants import VARIANTS
+from archlab.training.variants import SIZES, VARIANTS
 
 
 class Settings(DataConfig, ModelConfig):
@@ -61,7 +61,9 @@ class Settings(DataConfig, ModelConfig):
     ortho_warmup: float = Field(0.1, ge=0, le=1, description="Share of the steps over which it grows.")
     ortho_values: bool = Field(False, description="Penalise W_V too.")
     diagnostics_every: int | None = Field(
-        None, ge=1, description="Log GradError and AttnSim this often, and OrthoViolation every step."
+        None,
+        ge=1,
+        description="Log GradError, AttnSim and curvature this often, and OrthoViolation every step.",
     )
     device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps.")
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto is bf16 where it is native.")
@@ -141,6 +143,10 @@ _ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
     **dict.fromkeys(("n_features", "feature_kind", "local_window", "redraw_every"), ("attention", ["favor"])),
     **dict.fromkeys(("feedback", "feedback_source", "backprop_blocks"), _FEEDBACK),
     **dict.fromkeys(("ortho_warmup", "ortho_values"), ("ortho_lambda", None)),  # None: any but 0
+    **dict.fromkeys(
+        ("curvature_start", "learn_curvature", "point_scale", "distance_temperature"),
+        ("attention", ["geometric"]),
+    ),
     "refit_every": ("feedback", ["fitted"]),
     "recall_pairs": ("task", ["recall"]),
 }
@@ -154,6 +160,11 @@ def variants() -> list[str]:
 def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
     if not isinstance(variant, str) or variant not in VARIANTS:
         raise unknown("variant", variant, VARIANTS)
+    overrides = dict(overrides)
+    if (size := overrides.pop("size", None)) is not None:
+        if not isinstance(size, str) or size not in SIZES:
+            raise unknown("size", size, SIZES)
+        overrides = SIZES[size] | overrides
     settings, usual = Settings.read({**VARIANTS[variant], **overrides}), Settings.read(VARIANTS[variant])
     for name, switch in settings.idle().items():
         if getattr(settings, name) != getattr(usual, name):

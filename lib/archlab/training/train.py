@@ -75,6 +75,11 @@ class Job:
     def id(self) -> str:
         return json_hash([self.settings.identity(), self.corpus.hash, numerics()])[:16]
 
+    def trainer(self) -> Trainer:
+        """At step 0."""
+        model = LanguageModel(self.settings.model, self.corpus.vocab_size, self.settings.seed)
+        return Trainer(model, make_task(self.corpus, self.settings), self.settings)
+
     def stored(self, root: Path) -> Run | None:
         """This job's run, if it has ended and is sound."""
         try:
@@ -126,9 +131,8 @@ def execute(job: Job, root: Path, progress: bool = False, callbacks: Sequence[Ca
                 return Run(folder.path, ended)
         except store.DamagedError as damage:
             folder.set_aside(damage, "the run is trained again")
-        model = LanguageModel(settings.model, job.corpus.vocab_size, settings.seed)
-        record = _new_record(job, model)
-        trainer = Trainer(model, make_task(job.corpus, settings), settings)
+        trainer = job.trainer()
+        record = _new_record(job, trainer.model)
         if checkpoint := folder.load_checkpoint(mend=True):
             trainer.restore(*checkpoint)
             # Sums are split by thread, so an exact resume needs the count the run began with.

@@ -41,6 +41,27 @@ _OKADFA: dict[str, dict[str, Any]] = {
     "dfa-fitted": _TWIN | {"learning_rule": "hybrid", "feedback": "fitted"},
 }
 
+_GEOMETRIC_TWIN = _BASELINE | {"qk_norm": False}
+_CURVED = _GEOMETRIC_TWIN | {"attention": "geometric", "diagnostics_every": 100}
+_GEOMETRIC: dict[str, dict[str, Any]] = {
+    "geometric": _CURVED,
+    "geometric-frozen": _CURVED | {"learn_curvature": False},
+    "geometric-flat": _CURVED | {"learn_curvature": False, "curvature_start": "zero"},
+    **{
+        f"geometric-{start}": _CURVED | {"curvature_start": start}
+        for start in ("zero", "positive", "negative")
+    },
+}
+
 VARIANTS: dict[str, dict[str, Any]] = {"classic": {}, "baseline": _BASELINE, "favor-twin": _TWIN, **_OKADFA}
+VARIANTS |= {"geometric-twin": _GEOMETRIC_TWIN, **_GEOMETRIC}
 # The plain model that differs from a variant only by its idea. `compare` adds it.
-TWINS = dict.fromkeys(_OKADFA, "favor-twin")
+TWINS = dict.fromkeys(_OKADFA, "favor-twin") | dict.fromkeys(_GEOMETRIC, "geometric-twin")
+
+# The published sizes of the curvature study, which `size=` gives to any variant.
+SIZES = {
+    "tiny": {"d_model": 128, "n_layers": 1, "n_heads": 2},
+    "small": {"d_model": 256, "n_layers": 2, "n_heads": 4},
+    "base": {"d_model": 768, "n_layers": 6, "n_heads": 12},
+    "large": {"d_model": 1024, "n_layers": 6, "n_heads": 16},
+}

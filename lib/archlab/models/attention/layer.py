@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
 from archlab.models.attention.favor import FavorKernel
+from archlab.models.attention.geometric import GeometricKernel, starting_rho
 from archlab.models.attention.masks import Mask
 from archlab.models.attention.softmax import SoftmaxKernel
 from archlab.models.cache import Cache
@@ -12,6 +13,15 @@ from archlab.models.positions import Rotary
 def make_kernel(config: ModelConfig) -> SoftmaxKernel | FavorKernel:
     if config.attention == "favor":
         return FavorKernel(config.head_dim, config.feature_count, config.feature_kind, config.local_window)
+    if config.attention == "geometric":
+        length = config.init_std * (config.d_model * config.head_dim) ** 0.5  # of q and k, as they start
+        return GeometricKernel(
+            starting_rho(config.curvature_start, config.n_heads),
+            config.learn_curvature,
+            config.distance_temperature,
+            config.point_scale / length,
+            config.attention_dropout,
+        )
     return SoftmaxKernel(config.attention_dropout)
 
 
