@@ -71,3 +71,8 @@ def file_hash(path: Path, algorithm: str = "sha256") -> str:
 
 def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def as_text(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula; the apostrophe keeps it text."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t")) else value

@@ -13,17 +13,25 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
-    def read(cls, values: Mapping[str, Any]) -> Self:
-        """Validate `values`, turning any fault into a one-line ArchlabError."""
+    def check_names(cls, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             if name not in cls.model_fields:
                 raise unknown("setting", name, cls.model_fields)
             if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
                 raise ArchlabError(f"{name}={value!r}: this setting is not a switch")
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, turning any fault into a one-line ArchlabError."""
+        cls.check_names(values)
         try:
             return cls(**{k: v.item() if isinstance(v, np.generic) else v for k, v in values.items()})
         except ValidationError as error:
-            fault = error.errors()[0]
-            reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            where = f"{fault['loc'][0]}={fault['input']!r}: " if fault["loc"] else ""
-            raise ArchlabError(where + reason) from None
+            raise explained(error) from None
+
+
+def explained(error: ValidationError) -> ArchlabError:
+    fault = error.errors()[0]
+    reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    where = f"{fault['loc'][0]}={fault['input']!r}: " if fault["loc"] else ""
+    return ArchlabError(where + reason)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from archlab.bench import training, workloads
+from archlab.bench import ideas, training, workloads
 from archlab.bench.scale import Scale
 
 __all__ = ["BENCHMARKS", "Scale"]
@@ -17,4 +17,8 @@ BENCHMARKS: dict[str, Callable[[Scale], pd.DataFrame]] = {
     "sweep": workloads.sweep,
     "scaling": workloads.scaling,
     "perplexity": workloads.perplexity,
+    "attention": ideas.attention,
+    "feedback": ideas.feedback,
+    "curvature": ideas.curvature,
+    "routing": ideas.routing,
 }

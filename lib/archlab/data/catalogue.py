@@ -69,6 +69,33 @@ CATALOGUE: dict[str, list[File]] = {
 }
 
 
+def _treebank(repository: str, code: str, *sums: str) -> list[File]:
+    folder = f"{_GITHUB}/UniversalDependencies/{repository}/r2.16"
+    names = (f"{code}-ud-{split}.conllu" for split in ("train", "dev", "test"))
+    return [
+        File(name, Download(f"{folder}/{name}", sha256)) for name, sha256 in zip(names, sums, strict=True)
+    ]
+
+
+# Universal Dependencies 2.16.
+TREEBANKS: dict[str, list[File]] = {
+    "ud-english-ewt": _treebank(
+        "UD_English-EWT",
+        "en_ewt",
+        "3fb78e2b55482c8ee00caa653af436c88c9e5bc9a73ce26e4ae3ddc79d2b7e7b",
+        "531a54ff90d6ab12201c5a50c3e78e6ddac4de69abc4bce5d275d3cd29efe2b6",
+        "e266e515a0a7547657ed3d90d9ba46487d6bd251f27ad4269d4e8a427c8555cd",
+    ),
+    "ud-french-sequoia": _treebank(
+        "UD_French-Sequoia",
+        "fr_sequoia",
+        "56424954edf9d20a4d1184e37bfe931fb7c64da82bf2a587b4f35b828d79d767",
+        "a5138dc5e8886484c2f8919e97113f56b9e4329e5cf2a999c021d6ee45e8b45d",
+        "a650e7a223fe191009ded17cedae740659449be20354bd68205c376de4ddef2d",
+    ),
+}
+
+
 def embedded_text() -> str:
     """The language reference that ships inside Python. It differs a little between Python versions."""
     from pydoc_data.topics import topics
@@ -80,7 +107,7 @@ def embedded_text() -> str:
 
 def fetch(name: str) -> list[Path]:
     """A catalogue corpus's files in the data folder: downloaded if missing, and checked either way."""
-    folder, files = data_dir() / name, CATALOGUE[name]
+    folder, files = data_dir() / name, (CATALOGUE | TREEBANKS)[name]
     for file in files:
         if not (folder / file.name).exists():
             _download(file, files, folder)

@@ -76,6 +76,12 @@ def _existing(corpus: str | Path) -> Path:
     raise unknown("corpus", str(corpus), [catalogue.EMBEDDED, *catalogue.CATALOGUE])
 
 
+def split_of(name: str) -> str:
+    """The one split that a file's name speaks of, or ""."""
+    splits = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else ""
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -89,10 +95,8 @@ def _own_files(path: Path) -> list[list[Path]]:
     if len(files) > 1:
         named: dict[str, list[Path]] = {split: [] for split in SPLITS}
         for file in files:
-            words = re.findall("[a-z]+", file.relative_to(path).as_posix().lower())
-            splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
-            if len(splits) == 1:
-                named[splits.pop()].append(file)
+            if split := split_of(file.relative_to(path).as_posix()):
+                named[split].append(file)
         if all(named.values()):
             _warn_skipped(path, sorted(set(files).difference(*named.values())), "in no one split")
             return list(named.values())

@@ -6,7 +6,7 @@ import pandas as pd
 
 from archlab.diagnostics.similarity import with_kernel
 from archlab.errors import ArchlabError
-from archlab.training.recall import RecallTask
+from archlab.training.generated import RecallTask
 from archlab.training.runs import Run
 from archlab.training.settings import Settings
 

@@ -30,13 +30,15 @@ def heatmaps(
     value: str,
     ticks: list[str] | None = None,
     limit: float = 0,
+    columns: list[str] | None = None,
 ) -> Figure:
     """[panel, row, column, value] on one colour scale. `x`, `y` and `value` label the axes and the scale.
 
     With a `limit`, the scale runs from minus to plus that, whatever the values are.
+    `ticks` names the rows and columns of a square, and `columns` the columns alone.
     """
     groups = list(table.groupby("panel", sort=False))
-    figure, axes = panels(len(groups), min(10.0, 1.5 + 3 * len(groups)), 3.3)
+    figure, axes = panels(len(groups), 10.0 if columns else min(10.0, 1.5 + 3 * len(groups)), 3.3)
     top = limit or table.value.abs().max() or 1.0
     binary, signed = table.value.isin([0, 1]).all() and not limit, table.value.min() < 0 or limit
     scale = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
@@ -50,11 +52,16 @@ def heatmaps(
         ax.set(title=str(panel), xlabel=label)
         ax.grid(False)
         ax.spines[:].set_visible(True)
-        for axis in (ax.xaxis, ax.yaxis):
+        for axis, names in ((ax.xaxis, columns or ticks), (ax.yaxis, ticks)):
             axis.set_major_locator(MaxNLocator(5, integer=True))
-            if ticks:
-                shown = [tick.replace("\n", "↵").replace(" ", "·") for tick in ticks]
-                axis.set_ticks(range(len(ticks)), shown, fontsize=7)
+            if names:
+                shown = [tick.replace("\n", "↵").replace(" ", "·") for tick in names]
+                axis.set_ticks(
+                    range(len(names)),
+                    shown,
+                    fontsize=7,
+                    rotation=90 * (len(max(shown, key=len)) > 2 and bool(columns)),
+                )
     axes[0].set_ylabel(y)
     figure.colorbar(image, ax=axes, label=value, aspect=30, pad=0.02, ticks=[0, 1] if binary else None)
     return figure

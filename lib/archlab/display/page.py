@@ -11,19 +11,14 @@ from matplotlib.figure import Figure
 
 from archlab.display.theme import captioned, png
 from archlab.errors import unknown, warn
-from archlab.files import workbook_root, write_atomically
+from archlab.files import as_text, workbook_root, write_atomically
 
 PROFILES = ("quick", "reference", "large")
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula; the apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t")) else value
-
-
 def write_table(table: pd.DataFrame, path: Path) -> None:
     text = io.StringIO()
-    table.map(_as_text).to_csv(text, index=False, float_format="%.6g", lineterminator="\n")
+    table.map(as_text).to_csv(text, index=False, float_format="%.6g", lineterminator="\n")
     write_atomically(path, text.getvalue().encode())
 
 

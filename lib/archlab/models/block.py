@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
-from archlab.models.cache import Cache
+from archlab.models.attention.routing import HeadRouter
+from archlab.models.cache import Awake, Cache
 from archlab.models.config import ModelConfig
 from archlab.models.norms import make_norm
 
@@ -39,9 +40,9 @@ class Activation(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.up = nn.Linear(config.d_model, config.ff_width, bias=config.bias)
+        self.up = nn.Linear(config.d_model, config.ff_width, bias=config.bias and config.ff_bias)
         self.activation = Activation(config.activation)
-        self.out = nn.Linear(config.ff_width, config.d_model, bias=config.bias)
+        self.out = nn.Linear(config.ff_width, config.d_model, bias=config.bias and config.ff_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.activation(self.up(x)))
@@ -50,16 +51,16 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     """Two residual branches: attention across positions, then a feed-forward at each position."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, router: HeadRouter | None = None) -> None:
         super().__init__()
         self.pre_norm = config.norm_position == "pre"
         self.attention_norm = make_norm(config)
-        self.attention = Attention(config)
+        self.attention = Attention(config, router)
         self.feed_forward_norm = make_norm(config)
         self.feed_forward = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None) -> Tensor:
         """[B, T, D] -> [B, T, D]."""
         if self.pre_norm:
             x = x + self.dropout(self.attention(self.attention_norm(x), mask, cache))

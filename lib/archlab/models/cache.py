@@ -1,5 +1,7 @@
 from typing import Any
 
+from torch import Tensor
+
 
 class Cache:
     """What a model remembers between calls while generating.
@@ -23,3 +25,26 @@ class Cache:
         """End one pass through the model."""
         self.length += n_tokens
         self._taken = 0
+
+
+class Awake:
+    """The tokens that have not halted. Blocks get only those, as [1, N, D].
+
+    A halted token is still attended to, through the keys and values of its last pass.
+    """
+
+    def __init__(self, batch: int, length: int, cache: Cache | None) -> None:
+        self.shape, self.cache = (batch, length), cache
+        self.rows: Tensor | None = None  # among the B·T tokens; None on the first pass, when all are awake
+        self._held: dict[object, Tensor] = {}
+
+    def spread(self, layer: object, fresh: Tensor) -> Tensor:
+        """[1, N, F] -> [B, T, F], with what `layer` gave before for the tokens that have halted."""
+        held = fresh[0] if self.rows is None else self._held[layer].index_copy(0, self.rows, fresh[0])
+        self._held[layer] = held
+        return held.unflatten(0, self.shape)
+
+    def gather(self, whole: Tensor) -> Tensor:
+        """[B, T, ...] -> [1, N, ...]."""
+        flat = whole.flatten(0, 1)
+        return (flat if self.rows is None else flat.index_select(0, self.rows))[None]

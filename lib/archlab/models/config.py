@@ -32,6 +32,7 @@ class ModelConfig(Options):
         "gelu", description="gelu_tanh is GPT-2's approximation; relu2 is ReLU squared."
     )
     bias: bool = Field(True, description="Biases in the blocks' linear layers and in LayerNorm.")
+    ff_bias: bool = Field(True, description="Off drops the feed-forward's biases alone.")
     tie_embeddings: bool = Field(True, description="The output head shares the token embedding.")
     qk_norm: bool = Field(False, description="RMS-normalise each head's queries and keys.")
     zero_init: bool = Field(False, description="Start each branch's output projection at zero.")
@@ -50,6 +51,18 @@ class ModelConfig(Options):
     learn_curvature: bool = Field(True, description="Off keeps each head's curvature at its start.")
     point_scale: float = Field(1.0, gt=0, description="About the length of geometric's q and k at step 0.")
     distance_temperature: float = Field(1.0, gt=0, description="Each head's τ at step 0; it is learned.")
+    routing: Literal["none", "soft", "topk", "uniform"] = Field(
+        "none", description="How each token weighs the heads; uniform is the control, with no router."
+    )
+    route_topk: int = Field(2, ge=1, description="Heads that a token keeps under topk routing.")
+    route_temp: float = Field(1.0, gt=0, description="Divides the router's scores.")
+    share_router: bool = Field(True, description="One router serves every block.")
+    inner_iters: int = Field(1, ge=1, le=1024, description="Passes through the stack; the most, if halting.")
+    outer_residual: bool = Field(False, description="Each pass moves h a learned share α of the way.")
+    rezero: bool = Field(False, description="Start that α at 0, not 1.")
+    halting: bool = Field(False, description="Each token learns when to stop its passes.")
+    halt_threshold: float = Field(0.99, gt=0, le=1, description="A token stops once its odds sum to this.")
+    ponder_penalty: float = Field(0.01, ge=0, description="What a pass costs in the loss, under halting.")
 
     @property
     def head_dim(self) -> int:
@@ -75,6 +88,24 @@ class ModelConfig(Options):
             raise ValueError(
                 "qk_norm gives every point one length, which makes curvature meaningless; use qk_norm=False"
             )
+        return self
+
+    @property
+    def refines(self) -> bool:
+        return self.inner_iters > 1 or self.outer_residual
+
+    @model_validator(mode="after")
+    def _passes_make_sense(self) -> Self:
+        if self.routing == "topk" and self.route_topk > self.n_heads:
+            raise ValueError(f"route_topk={self.route_topk} is more than n_heads={self.n_heads}")
+        if self.routing in ("soft", "topk") and self.n_heads == 1:
+            raise ValueError("a router has nothing to choose between with n_heads=1")
+        if self.halting and self.inner_iters == 1:
+            raise ValueError("halting chooses among passes, so it needs inner_iters of 2 or more")
+        if self.rezero and not self.outer_residual:
+            raise ValueError("rezero is where the outer residual's α starts, so it needs outer_residual")
+        if self.rezero and self.zero_init:
+            raise ValueError("with both rezero and zero_init, each keeps the other's gradient at 0; drop one")
         return self
 
     @model_validator(mode="after")

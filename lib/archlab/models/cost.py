@@ -1,5 +1,6 @@
 """What a model costs: parameters, and floating-point operations as torch counts them."""
 
+import math
 from typing import Any
 
 import torch
@@ -22,8 +23,14 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     def fused_on_cpu(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
         return int(sdpa_flop_count(q, k, v))
 
-    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: fused_on_cpu}
-    ids = torch.zeros(1, seq_len, dtype=torch.long, device=next(model.parameters()).device)
+    def lstm(x: Any, *weights: Any, **kwargs: Any) -> int:
+        shapes = weights[0] if isinstance(weights[0], list) else weights[:2]
+        return 2 * math.prod(x[:-1]) * sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+
+    formulas: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: fused_on_cpu}
+    formulas |= dict.fromkeys((torch.ops.aten.mkldnn_rnn_layer, torch.ops.aten._cudnn_rnn), lstm)
+    shape = 1, seq_len, *getattr(model, "token_shape", ())
+    ids = torch.zeros(shape, dtype=torch.long, device=next(model.parameters()).device)
     with (
         torch.no_grad(),
         evaluating(model),

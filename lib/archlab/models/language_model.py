@@ -3,18 +3,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
-from archlab.models.attention.favor import FavorKernel
 from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
 from archlab.models.cache import Cache
 from archlab.models.config import ModelConfig
 from archlab.models.depth.stacked import Stacked
+from archlab.models.network import Network
 from archlab.models.norms import make_norm
 from archlab.models.positions import sinusoids
-from archlab.seeding import seeded, stream
+from archlab.seeding import seeded
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Network):
     """Token embedding, positions, a stack of blocks, a final norm and an output head."""
 
     def __init__(self, config: ModelConfig, vocab_size: int, seed: int = 0) -> None:
@@ -28,27 +28,9 @@ class LanguageModel(nn.Module):
             self.stack = Stacked(config)
             self.norm = make_norm(config)
             self.head = nn.Linear(config.d_model, vocab_size, bias=False)
-        self._initialise(seed)
-        self.redraw(seed, 0)
+        self.initialise(seed)
         if config.tie_embeddings:
             self.head.weight = self.embedding.weight
-
-    def _initialise(self, seed: int) -> None:
-        # A stream for each name: two variants with one seed start alike wherever they are alike,
-        # which is what makes their scores worth pairing.
-        for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear | nn.Embedding):
-                nn.init.normal_(layer.weight, std=self.config.init_std, generator=stream(seed, "init", name))
-                if self.config.zero_init and name.endswith(".out"):
-                    nn.init.zeros_(layer.weight)
-            if isinstance(layer, nn.Linear) and layer.bias is not None:
-                nn.init.zeros_(layer.bias)
-
-    def redraw(self, seed: int, step: int) -> None:
-        """Give each layer that has random features those of this training step."""
-        for name, layer in self.named_modules():
-            if isinstance(layer, FavorKernel):
-                layer.redraw(stream(seed, "features", name, step))
 
     @property
     def can_cache(self) -> bool:

@@ -10,20 +10,20 @@ from archlab.files import json_hash, runs_dir, write_atomically
 from archlab.training import hardware
 from archlab.training.train import Job
 
-_WARM_UP, _TIMED = 3, 20
+_WARM_UP = 3
 _STALL = 2.0  # a step counts for at most this many medians
 
 
-def step_seconds(jobs: Mapping[str, Job]) -> dict[str, float]:
+def step_seconds(jobs: Mapping[str, Job], timed: int = 20) -> dict[str, float]:
     """Each job's time for a step on this machine. The jobs take turns, so that all meet the same machine."""
     machine = hardware.survey("cpu" if all(job.settings.device == "cpu" for job in jobs.values()) else "auto")
     here = [job.but(diagnostics_every=None, eval_every=None, patience=None) for job in jobs.values()]
-    here = [job.but(steps=_WARM_UP + _TIMED).settled([machine]) for job in here]
+    here = [job.but(steps=_WARM_UP + timed).settled([machine]) for job in here]
     with hardware.within_memory(
         sum(job.memory_needed for job in here), hardware.pick_device(machine["device"])
     ):
         trainers = [job.trainer() for job in here]
-        clocks = np.array([[t.step()["seconds"] for t in trainers] for _ in range(_WARM_UP + _TIMED)])
+        clocks = np.array([[t.step()["seconds"] for t in trainers] for _ in range(_WARM_UP + timed)])
     times = np.diff(clocks, axis=0)[_WARM_UP - 1 :]
     return dict(zip(jobs, np.minimum(times, _STALL * np.median(times, 0)).mean(0).tolist(), strict=True))
 

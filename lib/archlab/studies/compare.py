@@ -157,7 +157,11 @@ def compare(
         raise ArchlabError(f"{own[0]} sets its own lr, which tuning would replace; pass tune=False")
     if equal == "time" and (own := [k for k, spec in specs.items() if "steps" in spec and k != baseline]):
         raise ArchlabError(f"{own[0]} sets its own steps, which equal='time' would replace")
-    audits = {label: _audited(label, job) for label, job in jobs.items()} if audit else {}
+    audits = {
+        label: _audited(label, job)
+        for label, job in jobs.items()
+        if audit and job.settings.encoder != "bilstm"
+    }
     where = {"workers": workers, "cluster": cluster, "progress": progress}
     tuned = pd.DataFrame(columns=["variant", "lr", "score", "run_id", "chosen"])
     with sweeper(**where) as runner:
@@ -222,7 +226,13 @@ def _read_seeds(seeds: Any) -> list[int]:
 
 def _audited(label: str, job: Job) -> Report:
     """The audit of a job's network, stored so that asking again is instant."""
-    config = job.settings.model.model_dump(exclude_defaults=True)
+    network = job.settings.model
+    if job.settings.task in (
+        "sort",
+        "parse",
+    ):  # these may read ahead, so their blocks are tried as a decoder's
+        network = network.model_copy(update={"causal": True})
+    config = network.model_dump(exclude_defaults=True)
     path = runs_dir() / ".audits" / f"{json_hash([config, numerics(), _AUDITOR])[:16]}.json"
     report = None
     with suppress(OSError, ValueError):
@@ -231,7 +241,7 @@ def _audited(label: str, job: Job) -> Report:
         # A leak does not depend on the vocabulary's size, and the audit's cost does.
         device = pick_device("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
         with within_memory(memory_needed(job.settings, _AUDIT_VOCABULARY, job.settings.max_seq_len), device):
-            model = LanguageModel(job.settings.model, _AUDIT_VOCABULARY).to(device)
+            model = LanguageModel(network, _AUDIT_VOCABULARY).to(device)
             report = run_audit(model, seq_len=max(2, job.settings.max_seq_len))
         write_atomically(path, json.dumps(report.checks.to_dict("records")).encode())
     for finding in report.findings.to_dict("records"):

@@ -9,6 +9,7 @@ import pandas as pd
 from pydantic import Field
 
 from archlab.data.corpus import Corpus, DataConfig
+from archlab.data.treebank import Treebank
 from archlab.errors import ArchlabError
 from archlab.files import runs_dir
 from archlab.options import Options
@@ -16,6 +17,7 @@ from archlab.progress import progress_bar
 from archlab.studies.cluster import connect
 from archlab.studies.executors import Executor, Local
 from archlab.training.runs import Run
+from archlab.training.tasks import MEASURES
 from archlab.training.train import CorpusLike, Job
 
 
@@ -64,9 +66,7 @@ class Sweeper:
             "score": scores.get("loss", math.nan),
             "perplexity": scores.get("perplexity", math.nan),
             "bits_per_byte": scores.get("bits_per_byte", math.nan),
-            **(
-                {"accuracy": scores.get("accuracy", math.nan)} if run.settings.get("task") == "recall" else {}
-            ),
+            **{name: scores.get(name, math.nan) for name in MEASURES[run.settings.get("task", "language")]},
             "status": run.status,
             "parameters": run.parameters,
             "flops_per_token": run.flops_per_token,
@@ -92,15 +92,15 @@ def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "val
 def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Mapping[str, Any]) -> list[Job]:
     """Each spec is settings, with its variant's name under `variant`. All are checked before any runs."""
     jobs = []
-    loaded: dict[str, Corpus] = {}
+    loaded: dict[str, Corpus | Treebank] = {}
     for spec in specs:
         if not isinstance(spec, Mapping):
             raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {spec!r}")
         settings = {**shared, **spec}
         variant = settings.pop("variant", "baseline")
-        data = repr([settings.get(name) for name in (*DataConfig.model_fields, "task")])
+        data = repr([settings.get(name) for name in (*DataConfig.model_fields, "task", "tags")])
         jobs.append(Job.read(variant, loaded.get(data, corpus), settings))
-        if isinstance(read := jobs[-1].corpus, Corpus):
+        if isinstance(read := jobs[-1].corpus, Corpus | Treebank):
             loaded[data] = read
     return jobs
 

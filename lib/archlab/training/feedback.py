@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archlab.data.recall import IGNORED
+from archlab.data.generated import IGNORED
 from archlab.seeding import stream
 from archlab.training.fast.linear import product
 from archlab.training.settings import Settings

@@ -13,7 +13,8 @@ from archlab.seeding import stream
 from archlab.training.fast import computing
 from archlab.training.settings import Settings
 
-_SCORING_TOKENS = 2048  # in one pass: enough to fill the matrix units, few enough to stay in cache
+# In one pass: enough to fill the matrix units, and on a CPU few enough to stay in cache.
+_SCORING_TOKENS, _GPU_SCORING_TOKENS = 2048, 16384
 
 
 class LanguageTask:
@@ -58,7 +59,8 @@ class LanguageTask:
         starts = torch.arange(whole) * self._length
         if limit is not None and limit < whole * self._length:
             starts, rest = starts[torch.linspace(0, whole - 1, -(-limit // self._length)).long()], 0
-        groups = [(s, self._length) for s in starts.split(max(1, _SCORING_TOKENS // self._length)) if len(s)]
+        rows = max(1, (_GPU_SCORING_TOKENS if device.type == "cuda" else _SCORING_TOKENS) // self._length)
+        groups = [(s, self._length) for s in starts.split(rows) if len(s)]
         groups += [(torch.tensor([whole * self._length]), rest)] if rest else []
         nats, tokens = 0.0, 0
         with evaluating(model), computing(device, "fp32", self.settings.fast):

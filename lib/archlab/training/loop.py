@@ -102,7 +102,7 @@ class Trainer:
     def _diagnose(self, row: Row) -> None:
         """Of the weights after this step, on the next batch, so on text that they were not just fitted to."""
         settings, step = self.settings, int(row["step"])
-        if not settings.diagnostics_every:
+        if not settings.diagnostics_every or settings.encoder == "bilstm":
             return
         row |= monitor.ortho_violation(self.model)
         if step % settings.diagnostics_every and step not in (1, settings.steps):
@@ -111,6 +111,9 @@ class Trainer:
         if settings.attention != "softmax":
             with evaluating(self.model):
                 row |= monitor.kernels(self.model, batch[0])
+        if settings.refines and settings.task != "parse":
+            with evaluating(self.model):
+                row |= monitor.inner_loop(self.model, batch)
         if settings.uses_feedback:
             row |= monitor.gradient_quality(self.model, self.rule, batch)
 

@@ -1,14 +1,17 @@
 """What `diagnostics_every` adds to a run's history, in columns named `measure/layer[/head]`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from archlab.models.attention.geometric import GeometricKernel
 from archlab.models.attention.similarity import fidelity, kernel_calls
+from archlab.models.depth.trace import traced
 from archlab.seeding import seeded
 from archlab.training.penalties import violations
 from archlab.training.rules import Batch, Blockwise, Rule
@@ -38,6 +41,20 @@ def kernels(model: Any, ids: Tensor) -> dict[str, float]:
                 row |= {f"{name}/{layer}/{head}": value for head, value in enumerate(heads.tolist())}
         else:
             row |= {f"{name}/{layer}": float(x.mean()) for name, x in fidelity(kernel, q, k, v, mask).items()}
+    return row
+
+
+@torch.no_grad()
+def inner_loop(model: Any, batch: Batch) -> dict[str, float]:
+    """α, and for each pass from 0 its statistics and the `inner_loss` if it had been the last."""
+    with traced(model) as passes:
+        model.features(batch[0])
+    alpha = model.stack.refinement.alpha
+    row = {} if alpha is None else {"alpha": float(alpha)}
+    for stats in passes:
+        logits, index = model.head(model.norm(stats.pop("output"))), stats.pop("inner_step") - 1
+        stats["inner_loss"] = float(F.cross_entropy(logits.flatten(0, 1), batch[1].flatten()))
+        row |= {f"{name}/{index}": value for name, value in stats.items() if not math.isnan(value)}
     return row
 
 

@@ -26,8 +26,8 @@ RUNNING = digest(
     "seeding.py",
     "models/**/*.py",
     "training/fast/*.py",
-    "data/recall.py",
-    *(f"training/{name}.py" for name in ("language", "recall", "loop", "muon", "optimizers")),
+    *(f"data/{name}.py" for name in ("generated", "lexicon")),
+    *(f"training/{name}.py" for name in ("language", "generated", "parsing", "loop", "muon", "optimizers")),
     *(f"training/{name}.py" for name in ("rules", "feedback", "penalties", "monitor")),
 )
 

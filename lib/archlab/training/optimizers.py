@@ -6,7 +6,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from archlab.models.attention.routing import HeadRouter
 from archlab.models.block import Block
+from archlab.models.depth.recurrent import RecurrentBlock
 from archlab.training.muon import Muon
 from archlab.training.settings import Settings
 
@@ -25,8 +27,15 @@ def lr_at(step: int, settings: Settings) -> float:
 
 
 def _roles(model: nn.Module) -> dict[str, list[nn.Parameter]]:
-    in_blocks = (layer for block in model.modules() if isinstance(block, Block) for layer in block.modules())
-    role = {id(layer.weight): "hidden" for layer in in_blocks if isinstance(layer, nn.Linear)}
+    """The blocks' matrices are `hidden`, which Muon trains. A router's are too narrow for that."""
+    blocks = (block for block in model.modules() if isinstance(block, Block | RecurrentBlock))
+    layers = (
+        layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear | nn.LSTM)
+    )
+    role = {id(weight): "hidden" for layer in layers for weight in layer.parameters() if weight.ndim == 2}
+    for layer in model.modules():
+        if isinstance(layer, HeadRouter):
+            role |= {id(weight): "router" for weight in layer.parameters()}
     role |= {id(layer.weight): "embedding" for layer in model.modules() if isinstance(layer, nn.Embedding)}
     roles = defaultdict(list)
     for parameter in model.parameters():
@@ -48,6 +57,7 @@ class Optimizers:
             muon.param_groups[0]["scale"] = settings.muon_lr_scale
             self._parts.append(muon)
         scales = {"embedding": settings.embedding_lr_scale, "vector": settings.vector_lr_scale}
+        scales["router"] = settings.router_lr_scale
         groups = [
             {
                 "params": parameters,

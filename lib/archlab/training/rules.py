@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.models.attention.masks import Mask
+from archlab.models.network import auxiliary_losses
 from archlab.seeding import replay_point
 from archlab.training.fast import computing
 from archlab.training.feedback import Feedback
@@ -51,7 +52,7 @@ class Backprop(Rule):
     def backward(self, model: Any, batch: Batch, parts: int = 1, step: int | None = None) -> Tensor:
         with self._computing():
             loss = self._loss(model, batch) / parts
-        loss.backward()
+        sum((extra / parts for extra in auxiliary_losses(model)), loss).backward()
         return loss.detach()
 
 

@@ -12,8 +12,7 @@ import pandas as pd
 import safetensors.torch
 from torch import Tensor
 
-from archlab.data.corpus import DataConfig, load_corpus
-from archlab.data.recall import Recall
+from archlab.data.lexicon import Lexicon
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
@@ -22,7 +21,7 @@ from archlab.models.language_model import LanguageModel
 from archlab.training import store
 from archlab.training.hardware import pick_device
 from archlab.training.settings import Settings, describe
-from archlab.training.tasks import Data, make_task
+from archlab.training.tasks import Data, load_data, make_parser, make_task
 
 _SCORES = ("loss", "perplexity", "bits_per_byte")
 
@@ -63,13 +62,17 @@ class Run:
         return pd.DataFrame(rows) if rows else usual
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_json(self._folder.checked(store.TOKENIZER, self._record).read_bytes())
+    def tokenizer(self) -> Any:
+        """A `Tokenizer`, or a parser's `Lexicon`."""
+        kind = Lexicon if self.settings.get("task") == "parse" else Tokenizer
+        return kind.from_json(self._folder.checked(store.TOKENIZER, self._record).read_bytes())
 
     @cached_property
-    def model(self) -> LanguageModel:
+    def model(self) -> Any:
         """On the CPU, in eval mode. Of an unfinished run, the latest checkpoint."""
-        model = LanguageModel(Settings.read(self.settings).model, self._record["corpus"]["vocab_size"])
+        settings, size = Settings.read(self.settings), self._record["corpus"]["vocab_size"]
+        parses = settings.task == "parse"
+        model = make_parser(self.tokenizer, settings) if parses else LanguageModel(settings.model, size)
         checkpoint = self._checkpoint() if self.status == "unfinished" else None
         if checkpoint:
             model.load_state_dict(checkpoint[0]["model"])
@@ -97,6 +100,10 @@ class Run:
 
         `sampling` is any of temperature (0 is greedy), top_k, top_p, seed and cache.
         """
+        if self.settings.get("task") == "parse":
+            raise ArchlabError(
+                f"run {self.id} is a parser and writes no text; it can annotate a CoNLL-U file"
+            )
         options = Sampling.read({"max_new_tokens": max_new_tokens, **sampling})
         if isinstance(prompt, str):
             prompt = unicodedata.normalize("NFC", prompt)  # as corpora are read
@@ -113,11 +120,8 @@ class Run:
             raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
         if not self.has_score(split):
             settings, stored = Settings.read(self.settings), self._record["corpus"]
-            if settings.task == "recall":
-                corpus = Recall()
-            elif not isinstance(corpus, Data):
-                how = settings.model_dump(include=set(DataConfig.model_fields))
-                corpus = load_corpus(corpus or stored["origin"], **how)
+            if not isinstance(corpus, Data):
+                corpus = load_data(corpus or stored["origin"], settings)
             if corpus.hash != stored["hash"]:
                 raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
             model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from archlab.data.corpus import DataConfig
-from archlab.data.recall import SYMBOLS
+from archlab.data.generated import SYMBOLS
 from archlab.errors import unknown, warn
 from archlab.models.config import ModelConfig
 from archlab.training.variants import SIZES, VARIANTS
@@ -27,6 +27,7 @@ class Settings(DataConfig, ModelConfig):
     muon_lr_scale: float = Field(1.0, gt=0, description="Muon's learning rate over lr.")
     embedding_lr_scale: float = Field(1.0, gt=0, description="The embeddings' learning rate over lr.")
     vector_lr_scale: float = Field(1.0, gt=0, description="The gains' and biases' learning rate over lr.")
+    router_lr_scale: float = Field(1.0, gt=0, description="The head routers' learning rate over lr.")
     beta1: float = Field(0.9, ge=0, lt=1, description="Adam's first-moment decay.")
     beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second-moment decay.")
     momentum: float = Field(0.9, ge=0, lt=1, description="Of Muon and SGD.")
@@ -41,9 +42,13 @@ class Settings(DataConfig, ModelConfig):
     patience: int | None = Field(
         None, ge=1, description="Stop after this many estimates with no gain, and keep the best weights."
     )
-    task: Literal["language", "recall"] = Field(
-        "language", description="Predict a corpus's next token, or recall generated key-value pairs."
+    task: Literal["language", "recall", "sort", "parse"] = Field(
+        "language",
+        description="Predict a corpus's next token, recall pairs, rank items, or parse a treebank.",
     )
+    sort_items: int = Field(16, ge=2, le=SYMBOLS, description="Items to rank in each sequence.")
+    encoder: Literal["transformer", "bilstm"] = Field("transformer", description="Under a parser's head.")
+    tags: bool = Field(True, description="A parser reads UPOS, XPOS and FEATS as well as the forms.")
     recall_pairs: int = Field(8, ge=1, le=SYMBOLS, description="Pairs to remember in each sequence.")
     redraw_every: int = Field(1000, ge=0, description="Steps between draws of FAVOR+'s features; 0 is never.")
     learning_rule: Literal["backprop", "checkpointed", "hybrid", "pure"] = Field(
@@ -97,7 +102,27 @@ class Settings(DataConfig, ModelConfig):
         return self
 
     @model_validator(mode="after")
-    def _recall_fits(self) -> Self:
+    def _rule_fits(self) -> Self:
+        if self.learning_rule != "backprop" and (self.refines or self.task == "parse"):
+            what = "a parser" if self.task == "parse" else "inner_iters or outer_residual"
+            raise ValueError(
+                f"learning_rule={self.learning_rule!r} takes a language model's blocks one at a time, once "
+                f"each, so it does not suit {what}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _task_fits(self) -> Self:
+        if self.task in ("sort", "parse") and self.causal:
+            raise ValueError(f"task={self.task!r} reads the whole sequence, so it needs causal=False")
+        if self.task == "sort" and self.sort_items > self.max_seq_len:
+            raise ValueError(f"sort_items={self.sort_items} is more than max_seq_len={self.max_seq_len}")
+        if self.encoder == "bilstm" and self.task != "parse":
+            raise ValueError("encoder='bilstm' reads both ways, so it is only for task='parse'")
+        if self.encoder == "bilstm" and (
+            self.attention != "softmax" or self.routing != "none" or self.refines or self.ortho_lambda
+        ):
+            raise ValueError("a BiLSTM has no attention, so it takes no kernel, routing, passes or penalty")
         if self.task == "recall" and 3 * self.recall_pairs > self.max_seq_len:
             raise ValueError(
                 f"recall_pairs={self.recall_pairs} and their queries take {3 * self.recall_pairs} tokens, "
@@ -148,6 +173,12 @@ _ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
         ("attention", ["geometric"]),
     ),
     "refit_every": ("feedback", ["fitted"]),
+    "route_topk": ("routing", ["topk"]),
+    **dict.fromkeys(("route_temp", "share_router", "router_lr_scale"), ("routing", ["soft", "topk"])),
+    **dict.fromkeys(("halt_threshold", "ponder_penalty"), ("halting", None)),
+    "ff_bias": ("bias", None),
+    "sort_items": ("task", ["sort"]),
+    "tags": ("task", ["parse"]),
     "recall_pairs": ("task", ["recall"]),
 }
 
@@ -160,7 +191,9 @@ def variants() -> list[str]:
 def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
     if not isinstance(variant, str) or variant not in VARIANTS:
         raise unknown("variant", variant, VARIANTS)
-    overrides = dict(overrides)
+    overrides = (
+        {"causal": False, **overrides} if overrides.get("task") in ("sort", "parse") else dict(overrides)
+    )
     if (size := overrides.pop("size", None)) is not None:
         if not isinstance(size, str) or size not in SIZES:
             raise unknown("size", size, SIZES)

@@ -1,7 +1,6 @@
 """From a variant's name and settings to a model, or to a stored run."""
 
 import math
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +11,8 @@ from typing import Any
 import torch
 
 from archlab import __version__
-from archlab.data.corpus import Corpus, DataConfig, load_corpus
-from archlab.data.recall import Recall
+from archlab.data.corpus import Corpus
+from archlab.data.treebank import Treebank, TreebankLike
 from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, runs_dir
 from archlab.models.cost import count_parameters, flops_per_token
@@ -24,11 +23,11 @@ from archlab.training.loop import Callback, Trainer
 from archlab.training.numerics import numerics
 from archlab.training.runs import Run
 from archlab.training.settings import Settings, resolve
-from archlab.training.tasks import Data, make_task
+from archlab.training.tasks import Data, load_data, make_model, make_task
 
 CHECKPOINT_SECONDS = 30.0
 
-CorpusLike = str | os.PathLike[str] | Corpus
+CorpusLike = TreebankLike | Corpus | Treebank
 
 
 @dataclass(frozen=True)
@@ -41,24 +40,22 @@ class Job:
 
     @classmethod
     def read(cls, variant: str, corpus: CorpusLike, overrides: Mapping[str, Any]) -> "Job":
-        if overrides.get("task") == "recall":
-            if corpus != "embedded" or overrides.keys() & DataConfig.model_fields:
-                raise ArchlabError(
-                    "task='recall' generates its own tokens, so it takes no corpus or tokenizer"
-                )
-            return cls(variant, resolve(variant, overrides), Recall())
-        if isinstance(corpus, Corpus):
-            own = corpus.config.model_dump()
-            settings = resolve(variant, {**own, **overrides})
-            if clash := [name for name in own if getattr(settings, name) != own[name]]:
-                raise ArchlabError(
-                    f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; to change it, pass a name"
-                )
-        else:
-            settings = resolve(variant, overrides)
-            corpus = load_corpus(corpus, **settings.model_dump(include=set(DataConfig.model_fields)))
-        make_task(corpus, settings)  # refuses a corpus that is too small, before anything is stored
-        return cls(variant, settings, corpus)
+        own = corpus.config.model_dump() if isinstance(corpus, Corpus) else {}
+        settings = resolve(variant, {**own, **overrides})
+        if clash := [name for name in own if getattr(settings, name) != own[name]]:
+            raise ArchlabError(
+                f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; to change it, pass a name"
+            )
+        if settings.task != "language" and (own or settings.tokenizer != "char"):
+            raise ArchlabError(
+                f"task={settings.task!r} makes its own tokens, so it takes no tokenizer or text"
+            )
+        if settings.task in ("recall", "sort") and corpus != "embedded":
+            raise ArchlabError(f"task={settings.task!r} generates its own tokens, so it takes no corpus")
+        kind = Treebank if settings.task == "parse" else Corpus
+        data: Any = corpus if isinstance(corpus, kind) else load_data(corpus, settings)
+        make_task(data, settings)  # refuses a corpus that is too small, before anything is stored
+        return cls(variant, settings, data)
 
     def settled(self, machines: Sequence[dict[str, Any]]) -> "Job":
         return replace(self, settings=hardware.settle(self.settings, machines))
@@ -77,7 +74,7 @@ class Job:
 
     def trainer(self) -> Trainer:
         """At step 0."""
-        model = LanguageModel(self.settings.model, self.corpus.vocab_size, self.settings.seed)
+        model = make_model(self.corpus, self.settings)
         return Trainer(model, make_task(self.corpus, self.settings), self.settings)
 
     def stored(self, root: Path) -> Run | None:
@@ -148,7 +145,7 @@ def execute(job: Job, root: Path, progress: bool = False, callbacks: Sequence[Ca
     return Run(folder.path, record)
 
 
-def _new_record(job: Job, model: LanguageModel) -> dict[str, Any]:
+def _new_record(job: Job, model: torch.nn.Module) -> dict[str, Any]:
     corpus, machine = job.corpus, hardware.survey(job.settings.device)
     return {
         "format": store.FORMAT,

@@ -52,11 +52,25 @@ _GEOMETRIC: dict[str, dict[str, Any]] = {
         for start in ("zero", "positive", "negative")
     },
 }
+# With zero-initialised projections as well as ReZero, each would keep the other's gradient at 0.
+_POH_TWIN = _BASELINE | {"zero_init": False}
+# At the full rate a router soon gives each token a single head, and the loss is worse than with no router.
+_SOFT, _TOP_K = ({"routing": mode, "router_lr_scale": 0.1} for mode in ("soft", "topk"))
+_REFINE = {"inner_iters": 3, "outer_residual": True, "rezero": True}
+_POH: dict[str, dict[str, Any]] = {
+    "poh": _POH_TWIN | _SOFT,
+    "poh-refine": _POH_TWIN | _REFINE | _SOFT,
+    "poh-topk": _POH_TWIN | _TOP_K,
+    "poh-full": _POH_TWIN | _REFINE | _TOP_K | {"halting": True},
+    "poh-uniform": _POH_TWIN | {"routing": "uniform"},
+    "poh-unrouted": _POH_TWIN | _REFINE,
+}
 
 VARIANTS: dict[str, dict[str, Any]] = {"classic": {}, "baseline": _BASELINE, "favor-twin": _TWIN, **_OKADFA}
-VARIANTS |= {"geometric-twin": _GEOMETRIC_TWIN, **_GEOMETRIC}
+VARIANTS |= {"geometric-twin": _GEOMETRIC_TWIN, **_GEOMETRIC, "poh-twin": _POH_TWIN, **_POH}
 # The plain model that differs from a variant only by its idea. `compare` adds it.
 TWINS = dict.fromkeys(_OKADFA, "favor-twin") | dict.fromkeys(_GEOMETRIC, "geometric-twin")
+TWINS |= dict.fromkeys(_POH, "poh-twin")
 
 # The published sizes of the curvature study, which `size=` gives to any variant.
 SIZES = {
@@ -64,4 +78,19 @@ SIZES = {
     "small": {"d_model": 256, "n_layers": 2, "n_heads": 4},
     "base": {"d_model": 768, "n_layers": 6, "n_heads": 12},
     "large": {"d_model": 1024, "n_layers": 6, "n_heads": 16},
+}
+
+# The three parsers: one recipe, and encoders of one size.
+_PARSER = {
+    "variant": "baseline",
+    "task": "parse",
+    "d_model": 128,
+    "n_layers": 3,
+    "dropout": 0.2,
+    "batch_size": 16,
+}
+PARSERS: dict[str, dict[str, Any]] = {
+    "bilstm": _PARSER | {"encoder": "bilstm"},
+    "transformer": _PARSER,
+    "poh": _PARSER | _SOFT | {"inner_iters": 2, "outer_residual": True},
 }

@@ -3,8 +3,9 @@ from torch import Tensor, nn
 from archlab.models.attention.favor import FavorKernel
 from archlab.models.attention.geometric import GeometricKernel, starting_rho
 from archlab.models.attention.masks import Mask
+from archlab.models.attention.routing import HeadRouter, Routing
 from archlab.models.attention.softmax import SoftmaxKernel
-from archlab.models.cache import Cache
+from archlab.models.cache import Awake, Cache
 from archlab.models.config import ModelConfig
 from archlab.models.norms import EPS
 from archlab.models.positions import Rotary
@@ -25,6 +26,12 @@ def make_kernel(config: ModelConfig) -> SoftmaxKernel | FavorKernel:
     return SoftmaxKernel(config.attention_dropout)
 
 
+def make_router(config: ModelConfig) -> HeadRouter | None:
+    if config.routing == "none" or config.routing == "uniform":
+        return None
+    return HeadRouter(config.d_model, config.n_heads, config.routing, config.route_topk, config.route_temp)
+
+
 def bounded(x: Tensor, limit: float) -> Tensor:
     """Short rows stay as they are, and no row's RMS reaches `limit`."""
     return x * (1 + x.square().mean(-1, keepdim=True) / limit**2).rsqrt()
@@ -33,7 +40,7 @@ def bounded(x: Tensor, limit: float) -> Tensor:
 class Attention(nn.Module):
     """Project to heads, normalise, bound and rotate q and k if asked, mix with the kernel, project back."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, router: HeadRouter | None = None) -> None:
         super().__init__()
         self.n_heads, self.qk_bound = config.n_heads, config.qk_bound
         self.qkv = nn.Linear(config.d_model, 3 * config.d_model, bias=config.bias)
@@ -42,14 +49,19 @@ class Attention(nn.Module):
         rotary = config.positions == "rotary"
         self.rotary = Rotary(config.head_dim, config.max_seq_len, config.rotary_base) if rotary else None
         self.kernel = make_kernel(config)
+        routed = config.routing != "none"
+        self.routing = Routing(config.n_heads, router or make_router(config)) if routed else None
         self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias)
 
-    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+    def _project(self, x: Tensor, awake: Awake | None = None) -> tuple[Tensor, ...]:
+        projected = awake.spread(self, self.qkv(x)) if awake else self.qkv(x)
+        return projected.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
 
-    def heads(self, x: Tensor, context: Tensor | None = None, start: int = 0) -> tuple[Tensor, ...]:
+    def heads(
+        self, x: Tensor, context: Tensor | None = None, start: int = 0, awake: Awake | None = None
+    ) -> tuple[Tensor, ...]:
         """x [B, T, D] -> q, k, v as the kernel gets them, each [B, H, T or S, Dh]."""
-        q, k, v = self._project(x)
+        q, k, v = self._project(x, awake)
         if context is not None:
             _, k, v = self._project(context)
         if self.q_norm is not None and self.k_norm is not None:
@@ -63,12 +75,14 @@ class Attention(nn.Module):
         return q.to(v.dtype), k.to(v.dtype), v
 
     def forward(
-        self, x: Tensor, mask: Mask, cache: Cache | None = None, *, context: Tensor | None = None
+        self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None, *, context: Tensor | None = None
     ) -> Tensor:
         """[B, T, D] -> [B, T, D]. With `context` [B, S, D], keys and values come from it instead of x."""
+        awake, cache = (cache, cache.cache) if isinstance(cache, Awake) else (None, cache)
         if cache is None or context is not None:
-            mixed = self.kernel(*self.heads(x, context), mask)
+            mixed = self.kernel(*self.heads(x, context, awake=awake), mask)
         else:
-            q, k, v = self.heads(x, start=cache.length)
+            q, k, v = self.heads(x, start=cache.length, awake=awake)
             mixed = self.kernel.step(q, k, v, mask, cache.slot())
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        mixed = awake.gather(mixed.transpose(1, 2)) if awake else mixed.transpose(1, 2)
+        return self.out((self.routing(mixed, x) if self.routing else mixed).flatten(2))

@@ -18,6 +18,9 @@ class SoftmaxKernel(nn.Module):
         """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]."""
         n_queries, n_keys = q.shape[-2], k.shape[-2]
         dropout = self.dropout if self.training else 0.0
+        if mask.bias is not None:
+            added = mask.bias.to(q.dtype).where(~mask.dense(n_queries, n_keys, q.device), -torch.inf)
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=added, dropout_p=dropout)
         if mask.padding is None and mask.custom is None and (n_queries in (1, n_keys) or not mask.causal):
             causal = mask.causal and n_queries > 1
             return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
@@ -34,5 +37,5 @@ class SoftmaxKernel(nn.Module):
     def weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
         """The [B, H, T, S] attention pattern, written out: for pictures, and as `forward`'s naive twin."""
         hidden = mask.dense(q.shape[-2], k.shape[-2], q.device)
-        scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(hidden, torch.finfo(q.dtype).min)
-        return scores.softmax(-1).masked_fill(hidden, 0.0)
+        scores = q @ k.mT / q.shape[-1] ** 0.5 + (0 if mask.bias is None else mask.bias)
+        return scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0.0)

@@ -1,19 +1,36 @@
 from torch import Tensor, nn
 
+from archlab.models.attention.layer import make_router
 from archlab.models.attention.masks import Mask
 from archlab.models.block import Block
-from archlab.models.cache import Cache
+from archlab.models.cache import Awake, Cache
 from archlab.models.config import ModelConfig
+from archlab.models.depth.refinement import Refinement
 
 
 class Stacked(nn.Module):
-    """The ordinary scheme: n_layers blocks, each with its own weights, run once in order."""
+    """n_layers blocks, each with its own weights, run in order: once, or again and again to refine."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        router = make_router(config) if config.share_router else None
+        self.blocks = nn.ModuleList(Block(config, router) for _ in range(config.n_layers))
+        self.refinement = None
+        if config.refines:
+            alpha = float(not config.rezero) if config.outer_residual else None
+            self.refinement = Refinement(
+                config.d_model,
+                config.inner_iters,
+                alpha,
+                config.halting,
+                config.halt_threshold,
+                config.ponder_penalty,
+            )
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+    def once(self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None) -> Tensor:
         for block in self.blocks:
             x = block(x, mask, cache)
         return x
+
+    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+        return self.refinement(self.once, x, mask, cache) if self.refinement else self.once(x, mask, cache)

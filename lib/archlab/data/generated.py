@@ -1,4 +1,4 @@
-"""Multi-query associative recall (Arora et al., arXiv:2312.04927), generated afresh from a seed."""
+"""Generated tasks: multi-query associative recall (Arora et al., arXiv:2312.04927), sorting."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,10 +15,17 @@ IGNORED = -100  # the target of a position that is not scored, as in torch
 
 
 @dataclass(frozen=True)
-class Recall:
-    """Stands where a corpus would. Its words are `.` (a blank), keys k0 to k63 and values v0 to v63."""
+class Generated:
+    """Stands where a corpus would. Its words are `.` (a blank), keys k0 to k63 and values v0 to v63.
 
-    name = origin = "recall"
+    In sorting, the keys are the items and the values are their ranks.
+    """
+
+    name: str
+
+    @property
+    def origin(self) -> str:
+        return self.name
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -35,7 +42,7 @@ class Recall:
         return json_hash([self.name, SYMBOLS])
 
 
-def examples(rows: int, length: int, pairs: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def recall_examples(rows: int, length: int, pairs: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Inputs and targets [rows, length]: `pairs` of key and value, then each key once more among blanks.
 
     Only those repeats are scored, and the answer is the key's value.
@@ -50,3 +57,9 @@ def examples(rows: int, length: int, pairs: int, generator: torch.Generator) -> 
     inputs = torch.full((rows, length), _BLANK)
     inputs[:, : 2 * pairs] = torch.stack([keys, values], -1).flatten(1)
     return inputs.scatter_(1, asked, keys), torch.full_like(inputs, IGNORED).scatter_(1, asked, values)
+
+
+def sorting_examples(rows: int, items: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Inputs and targets [rows, items]: distinct items in random order, and the rank of each among them."""
+    drawn = torch.rand(rows, SYMBOLS, generator=generator).argsort(1)[:, :items]
+    return _FIRST_KEY + drawn, _FIRST_VALUE + drawn.argsort(1).argsort(1)

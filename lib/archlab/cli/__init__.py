@@ -1,88 +1,37 @@
 """The `archlab` command. Heavy imports wait until a command needs them."""
 
-import json
-import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 import archlab
+from archlab.cli.flags import (
+    WithSettings,
+    corpus_flag,
+    given,
+    json_flag,
+    model_fields,
+    run_fields,
+    sampling_fields,
+    show,
+    size_flag,
+)
+from archlab.cli.parse import parse
 from archlab.errors import ArchlabError, ArchlabWarning, unknown
-
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
-_corpus = click.option("--corpus", default="embedded", help="A catalogue name, a text file or a folder.")
-_size = click.option("--size", help="tiny, small, base or large: a preset of d_model, n_layers and n_heads.")
-
-
-class _WithSettings(click.Command):
-    """A command with a flag for each field of an Options class. pydantic does the parsing."""
-
-    def __init__(self, *args: Any, fields: Callable[[], dict[str, Any]], **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._fields = fields
-
-    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        if self._fields is not dict:
-            for name, field in self._fields().items():
-                flag = "--" + name.replace("_", "-")
-                choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
-                if field.annotation is bool:
-                    option = click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=field.description)
-                else:
-                    option = click.Option(
-                        [flag], metavar="|".join(choices) or "VALUE", help=field.description
-                    )
-                self.params.append(option)
-            self._fields = dict
-        return super().get_params(ctx)
-
-
-def _run_fields(*without: str) -> dict[str, Any]:
-    from archlab.training.settings import Settings
-
-    return {name: field for name, field in Settings.model_fields.items() if name not in without}
-
-
-def _model_fields() -> dict[str, Any]:
-    from archlab.models.config import ModelConfig
-
-    return dict(ModelConfig.model_fields)
-
-
-def _sampling_fields() -> dict[str, Any]:
-    from archlab.models.generation import Sampling
-
-    return dict(Sampling.model_fields)
-
-
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become null."""
-    if hasattr(value, "to_dict"):
-        value = value.to_dict("records")
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _show(as_json: bool, data: Any, text: str) -> None:
-    click.echo(json.dumps(_plain(data), indent=1) if as_json else text)
 
 
 @click.group()
 @click.version_option(archlab.__version__, prog_name="archlab")
 def cli() -> None:
     """Does this transformer idea really work? ARCHLAB_DATA and ARCHLAB_RUNS move the corpora and runs."""
+
+
+cli.add_command(parse)
 
 
 @cli.command()
@@ -113,64 +62,70 @@ def lab(jupyter_options: Sequence[str]) -> None:
     os.execve(sys.executable, command, os.environ | kernel_environment())
 
 
-@cli.command(cls=_WithSettings, fields=_run_fields)
+@cli.command(cls=WithSettings, fields=run_fields)
 @click.argument("variant", default="baseline")
-@_corpus
-@_size
-@_json
+@corpus_flag
+@size_flag
+@json_flag
 def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
     """Train a variant. Asking again resumes the run, or returns it if it has ended."""
+    from archlab.training.parsers import in_words
+    from archlab.training.tasks import MEASURES
+
     warnings.filterwarnings("ignore", r"run \w+ diverged", ArchlabWarning)  # the error below says it
-    run = archlab.train(variant, corpus, **_given(settings))
+    run = archlab.train(variant, corpus, **given(settings))
     if as_json or not run.problem:
-        text = (
-            f"run {run.id}: validation loss {run.val_loss:.4f}, perplexity {run.perplexity:.2f}, "
-            f"{run.bits_per_byte:.3f} bits per byte ({run.step} steps, {run.train_seconds:.1f} s)"
-        )
-        _show(as_json, run.summary() | {"settings": run.settings}, text)
+        scores = {} if run.problem else run.evaluate()
+        measured = f"perplexity {run.perplexity:.2f}, {run.bits_per_byte:.3f} bits per byte"
+        if (task := run.settings.get("task", "language")) != "language" and scores:
+            named = ", ".join(f"{name} {scores[name]:.3f}" for name in MEASURES[task])
+            measured = in_words(scores) if task == "parse" else named
+        text = f"run {run.id}: validation loss {run.val_loss:.4f}, {measured}"
+        text += f" ({run.step} steps, {run.train_seconds:.1f} s)"
+        show(as_json, run.summary() | {"settings": run.settings, "scores": scores}, text)
     if run.problem:
         raise ArchlabError(f"run {run.id} {run.problem}")
 
 
-@cli.command(cls=_WithSettings, fields=_sampling_fields)
+@cli.command(cls=WithSettings, fields=sampling_fields)
 @click.argument("run_id", metavar="RUN")
 @click.argument("prompt", default="")
 @click.option("--stop", multiple=True, help="End before this text. May be given more than once.")
-@_json
+@json_flag
 def generate(run_id: str, prompt: str, stop: Sequence[str], as_json: bool, **sampling: Any) -> None:
     """Continue PROMPT with a stored run: its id, the start of its id, or its folder."""
     run = archlab.load_run(run_id)
-    text = run.generate(prompt, stop=stop, **_given(sampling))
-    _show(as_json, {"id": run.id, "text": text}, text)
+    text = run.generate(prompt, stop=stop, **given(sampling))
+    show(as_json, {"id": run.id, "text": text}, text)
 
 
 @cli.command()
-@_json
+@json_flag
 def runs(as_json: bool) -> None:
     """List the stored runs."""
     table, text = archlab.list_runs(), "No runs yet; `archlab train` makes one."
     if len(table):
         shown = table[["id", "variant", "corpus", "status", "step", "val_loss", "train_seconds", "changes"]]
         text = shown.round({"val_loss": 4, "train_seconds": 1}).to_string(index=False, na_rep="")
-    _show(as_json, table, text)
+    show(as_json, table, text)
 
 
-@cli.command(cls=_WithSettings, fields=_model_fields)
+@cli.command(cls=WithSettings, fields=model_fields)
 @click.argument("variant", default="baseline")
 @click.option("--vocab-size", default=65)
-@_size
-@_json
+@size_flag
+@json_flag
 def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None:
     """Check that a variant is causal and that all of it learns. Exits with 1 if not."""
-    report = archlab.audit(archlab.build(variant, vocab_size=vocab_size, **_given(settings)))
-    _show(as_json, {"passed": report.passed, "checks": report.checks}, repr(report))
+    report = archlab.audit(archlab.build(variant, vocab_size=vocab_size, **given(settings)))
+    show(as_json, {"passed": report.passed, "checks": report.checks}, repr(report))
     sys.exit(0 if report.passed else 1)
 
 
-@cli.command(cls=_WithSettings, fields=lambda: _run_fields("seed"))
+@cli.command(cls=WithSettings, fields=lambda: run_fields("seed"))
 @click.argument("variants", nargs=-1, required=True)
-@_corpus
-@_size
+@corpus_flag
+@size_flag
 @click.option("--seeds", default=5, help="Paired seeds for each variant.")
 @click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin.")
 @click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter.")
@@ -181,22 +136,26 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
 @click.option("--confirm", is_flag=True, help="Then repeat on test data with fresh seeds.")
 @click.option("--workers", type=int, help="Processes on this machine; one for each core or GPU if unset.")
 @click.option("--cluster", help="A Dask scheduler's address or scheduler file.")
-@_json
+@json_flag
 def compare(variants: Sequence[str], confirm: bool, as_json: bool, **options: Any) -> None:
     """Audit, tune, train paired seeds, and judge the variants against a baseline."""
-    study = archlab.compare(variants, **_given(options))
+    study = archlab.compare(variants, **given(options))
     study = study.confirm() if confirm else study
     data = {"split": study.split, "table": study.table, "runs": study.runs, "tuning": study.tuning}
-    _show(as_json, data, repr(study))
+    show(as_json, data, repr(study))
 
 
 @cli.command()
 @click.argument("names", nargs=-1)
 @click.option("--profile", type=click.Choice(["quick", "reference"]), default="quick")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Write each table here as CSV.")
-@_json
+@json_flag
 def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -> None:
-    """Measure our speed beside plain PyTorch: step, recipe, words, generate, sweep, scaling, perplexity."""
+    """Measure speed and memory, of all benchmarks or those named.
+
+    Beside plain PyTorch: step, recipe, words, generate, sweep, scaling, perplexity.
+    Each idea beside its control: attention, feedback, curvature, routing.
+    """
     from archlab.bench import BENCHMARKS, Scale
     from archlab.display.page import write_table
 
@@ -211,7 +170,7 @@ def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -
             body = tables[name].to_string(index=False, na_rep="", float_format="{:.4g}".format)
             click.echo(f"{name}: {(BENCHMARKS[name].__doc__ or '').splitlines()[0]}\n{body}\n")
     if as_json:
-        _show(True, tables, "")
+        show(True, tables, "")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

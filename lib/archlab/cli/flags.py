@@ -1,0 +1,74 @@
+"""What the commands share: flags made from settings, and printing."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
+corpus_flag = click.option("--corpus", default="embedded", help="A catalogue name, a text file or a folder.")
+size_flag = click.option(
+    "--size", help="tiny, small, base or large: a preset of d_model, n_layers and n_heads."
+)
+
+
+class WithSettings(click.Command):
+    """A command with a flag for each field of an Options class. pydantic does the parsing."""
+
+    def __init__(self, *args: Any, fields: Callable[[], dict[str, Any]], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._fields = fields
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if self._fields is not dict:
+            for name, field in self._fields().items():
+                flag = "--" + name.replace("_", "-")
+                choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
+                if field.annotation is bool:
+                    option = click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=field.description)
+                else:
+                    option = click.Option(
+                        [flag], metavar="|".join(choices) or "VALUE", help=field.description
+                    )
+                self.params.append(option)
+            self._fields = dict
+        return super().get_params(ctx)
+
+
+def run_fields(*without: str) -> dict[str, Any]:
+    from archlab.training.settings import Settings
+
+    return {name: field for name, field in Settings.model_fields.items() if name not in without}
+
+
+def model_fields() -> dict[str, Any]:
+    from archlab.models.config import ModelConfig
+
+    return dict(ModelConfig.model_fields)
+
+
+def sampling_fields() -> dict[str, Any]:
+    from archlab.models.generation import Sampling
+
+    return dict(Sampling.model_fields)
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become null."""
+    if hasattr(value, "to_dict"):
+        value = value.to_dict("records")
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def show(as_json: bool, data: Any, text: str) -> None:
+    click.echo(json.dumps(_plain(data), indent=1) if as_json else text)

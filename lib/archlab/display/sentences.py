@@ -1,0 +1,74 @@
+"""Plots laid over text: a DataFrame in, a Figure out."""
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from archlab.display.theme import GREY, PALETTE, panels, themed
+
+
+@themed
+def tree(table: pd.DataFrame) -> Figure:
+    """[form, head, label, gold_head, gold_label], a row a word: our arcs above, and those missed below."""
+    table = table.reset_index(drop=True)
+    wrong = (table["head"] != table.gold_head) | (table.label != table.gold_label)
+    figure, (ax,) = panels(1, min(14, 1.5 + 0.85 * len(table)), 3.8)
+    for side, head, label, words in (
+        (1, "head", "label", table),
+        (-1, "gold_head", "gold_label", table[wrong]),
+    ):
+        spans = {word: sorted((word, int(to) - 1)) for word, to in words[head].items() if to}
+        levels: dict[int, int] = {}
+        for word, (left, right) in sorted(spans.items(), key=lambda span: span[1][1] - span[1][0]):
+            under = (
+                level for other, level in levels.items() if spans[other][0] < right and left < spans[other][1]
+            )
+            levels[word] = 1 + max(under, default=0)
+        for word, row in words.iterrows():
+            colour = GREY if side < 0 else PALETTE[1] if wrong[word] else PALETTE[0]
+            height = side * (0.4 + levels.get(word, 1 + max(levels.values(), default=0)))
+            start = row[head] - 1 + 0.12 * np.sign(word + 1 - row[head]) if row[head] else word
+            if row[head]:
+                ax.plot([start, start, word], [side * 0.4, height, height], color=colour, lw=1)
+            arrow = {"arrowstyle": "-|>", "color": colour, "shrinkA": 0, "shrinkB": 0}
+            ax.annotate("", (word, side * 0.4), (word, height), arrowprops=arrow)
+            box = {"color": "white", "pad": 1}
+            ax.text(
+                (start + word) / 2,
+                height,
+                row[label],
+                color=colour,
+                size=8,
+                ha="center",
+                va="center",
+                bbox=box,
+            )
+            ax.update_datalim([(word, 1.1 * height), (word, -0.6)])
+    for word, form in enumerate(table.form):
+        ax.text(word, 0, form, ha="center", va="center", size=9)
+    for name, colour in {"right": PALETTE[0], "wrong": PALETTE[1], "the treebank's": GREY}.items():
+        ax.plot([], [], color=colour, label=name)
+    ax.autoscale_view()
+    ax.set_xlim(-0.6, len(table) - 0.4)
+    ax.set_axis_off()
+    figure.legend(loc="outside upper right", ncols=3)
+    return figure
+
+
+@themed
+def shaded(table: pd.DataFrame, most: int) -> Figure:
+    """[line, token, passes]: each token on a colour that shows how many passes it took, of at `most`."""
+    lines = [rows for _, rows in table.groupby("line", sort=False)]
+    figure, (ax,) = panels(1, 11, 1.5 + 0.3 * len(lines))
+    widths = [rows.token.str.len().clip(lower=1).to_numpy() for rows in lines]
+    colours = colormaps["YlOrBr"](np.linspace(0.05, 0.6, most))
+    for place, (rows, width) in enumerate(zip(lines, widths, strict=True)):
+        bars = ax.barh(place, width, 0.85, width.cumsum() - width, color=colours[rows.passes - 1], lw=0)
+        ax.bar_label(bars, rows.token.str.replace("\n", "↵"), label_type="center", family="monospace", size=9)
+    for count, colour in enumerate(colours, 1):
+        ax.fill_between([], [], color=colour, label=str(count))
+    ax.invert_yaxis()
+    ax.set_axis_off()
+    figure.legend(loc="outside right center", title="passes")
+    return figure

@@ -1,0 +1,115 @@
+"""Training a parser, scoring it on a file, and annotating one."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from archlab.data.conllu import UPOS, XPOS, Sentence, read_conllu
+from archlab.data.treebank import GENERATED, PathLike, Treebank, TreebankLike
+from archlab.errors import ArchlabError, unknown, warn
+from archlab.files import write_atomically
+from archlab.options import Options
+from archlab.training.hardware import pick_device, within_memory
+from archlab.training.parsing import ParsingTask, predict, score_trees
+from archlab.training.runs import Run, load_run
+from archlab.training.train import Job, train
+from archlab.training.variants import PARSERS
+
+_FEWEST_STEPS = 100  # so that a treebank of a few sentences is still learned
+
+
+class _Request(Options):
+    epochs: float = Field(gt=0)
+
+
+def parser_settings(
+    treebank: TreebankLike | Treebank, encoder: str, epochs: float, **settings: Any
+) -> tuple[Treebank, dict[str, Any]]:
+    """The loaded treebank, and what `train` or `sweep` takes to train this encoder on it."""
+    if not isinstance(encoder, str) or encoder not in PARSERS:
+        raise unknown("encoder", encoder, PARSERS)
+    if settings.get("task", "parse") != "parse":
+        raise ArchlabError(f"a parser's task is 'parse', not {settings['task']!r}")
+    epochs, chosen = _Request.read({"epochs": epochs}).epochs, PARSERS[encoder] | settings
+    job = Job.read(chosen["variant"], treebank, {name: chosen[name] for name in chosen.keys() - {"variant"}})
+    assert isinstance(job.corpus, Treebank)
+    steps = max(_FEWEST_STEPS, math.ceil(epochs * ParsingTask(job.corpus, job.settings).batches_per_epoch))
+    return job.corpus, {"steps": steps} | chosen
+
+
+def train_parser(
+    treebank: TreebankLike = GENERATED, encoder: str = "bilstm", epochs: float = 20, **settings: Any
+) -> Run:
+    """Train a `bilstm`, `transformer` or `poh` parser, or resume or return the stored one.
+
+    `treebank` is a catalogue name, a CoNLL-U file, a folder, or {"train": ..., "dev": ..., "test": ...}.
+    `steps`, if given, replaces `epochs`. Other settings are `train`'s.
+    """
+    how = {name: settings.pop(name) for name in ("progress", "callbacks") if name in settings}
+    loaded, chosen = parser_settings(treebank, encoder, epochs, **settings)
+    run = train(corpus=loaded, **chosen, **how)
+    if run.status == "finished" and "test" in loaded.splits:
+        run.evaluate("test", loaded)
+    return run
+
+
+def _ready(
+    run: Run | PathLike, path: PathLike, trees: bool, encoding: str | None
+) -> tuple[Run, list[Sentence]]:
+    run = run if isinstance(run, Run) else load_run(run)
+    if run.settings.get("task") != "parse":
+        raise ArchlabError(f"run {run.id} is not a parser; `archlab parse train` makes one")
+    if run.status == "diverged":
+        raise ArchlabError(f"run {run.id} {run.problem}")
+    if not isinstance(path, str | os.PathLike):
+        raise ArchlabError(f"give the path of a CoNLL-U file, not a {type(path).__name__}")
+    sentences = read_conllu(Path(path).expanduser(), trees, encoding)
+    if run.tokenizer.tags and all(word[UPOS] == word[XPOS] == "_" for s in sentences for word in s.words):
+        warn(
+            f"run {run.id} learned from tags and {Path(path).name} has none, so it will parse badly; "
+            "train with tags=False"
+        )
+    return run, sentences
+
+
+def score_parser(run: Run | PathLike, gold: PathLike, encoding: str | None = None) -> dict[str, float]:
+    """What `run.evaluate` gives, on any CoNLL-U file that has trees."""
+    run, sentences = _ready(run, gold, True, encoding)
+    with within_memory(0, pick_device("cpu")):
+        return score_trees(run.model, run.tokenizer, run.tokenizer.encode([s for s in sentences if s.words]))
+
+
+def annotate(
+    run: Run | PathLike, source: PathLike, target: PathLike | None = None, encoding: str | None = None
+) -> str:
+    """CoNLL-U `source` with the parser's HEAD and DEPREL, and all else as it was. Saved to any `target`."""
+    run, sentences = _ready(run, source, False, encoding)
+    path = None if target is None else Path(target).expanduser()
+    if path and path.exists() and (path.is_dir() or path.samefile(Path(source).expanduser())):
+        raise ArchlabError(
+            f"{path} is {'a folder' if path.is_dir() else 'the input'}; name a new file to write"
+        )
+    with within_memory(0, pick_device("cpu")):
+        trees = run.tokenizer.encode([s for s in sentences if s.words], trees=False)
+        heads, labels, _ = predict(run.model, run.tokenizer, trees)
+    pieces, start = [], 0
+    for sentence in sentences:
+        words = slice(start, start := start + len(sentence.words))
+        pieces.append(sentence.text(heads[words].tolist(), labels[words].tolist()))
+    if path:
+        write_atomically(path, "".join(pieces).encode())
+    return "".join(pieces)
+
+
+def in_words(scores: Mapping[str, float], punctuation: bool = True) -> str:
+    """Scores with what a reader needs to compare them."""
+    uas, las = (scores[name + "_no_punct" * (not punctuation)] for name in ("uas", "las"))
+    return (
+        f"UAS {uas:.2f}, LAS {las:.2f} (gold tokens, {'gold tags' if scores['gold_tags'] else 'no tags'}, "
+        f"punctuation {'scored' if punctuation else 'not scored'}); {scores['shared_sentences']:,} of "
+        f"{scores['sentences']:,} sentences are also in the training data"
+    )
