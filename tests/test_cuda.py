@@ -21,7 +21,9 @@ def test_training_follows_the_cpus(text, variant):
     assert gpu.evaluate("test")["loss"] == pytest.approx(cpu.evaluate("test")["loss"], abs=5e-3)
 
 
-@pytest.mark.parametrize("variant", ["baseline", "favor", "favor-local"])
+@pytest.mark.parametrize(
+    "variant", ["baseline", "favor", "favor-local", "geometric", "poh-full", "time-indexed-ssm"]
+)
 def test_the_audit_passes_and_can_fail(variant):
     report = archlab.audit(archlab.build(variant, vocab_size=20, device="cuda", **SMALL))
     assert report.findings.empty, report
@@ -57,3 +59,13 @@ def test_resuming(text, monkeypatch, tmp_path):
 
 def test_the_peak_counts_a_known_allocation():
     assert peak_mib(lambda: torch.empty(2**20, device="cuda"), torch.device("cuda")) == 4
+
+
+@pytest.mark.parametrize("encoder", ["bilstm", "transformer", "poh"])
+def test_parsing_follows_the_cpus(encoder):
+    small = {"d_model": 32, "n_layers": 1, "steps": 60, "batch_size": 4}
+    cpu, gpu = (
+        archlab.train_parser("generated", encoder, device=where, **small) for where in ("cpu", "cuda")
+    )
+    assert gpu.evaluate("test")["las"] == pytest.approx(cpu.evaluate("test")["las"], abs=8)
+    assert gpu.flops_per_token == cpu.flops_per_token

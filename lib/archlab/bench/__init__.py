@@ -21,4 +21,5 @@ BENCHMARKS: dict[str, Callable[[Scale], pd.DataFrame]] = {
     "feedback": ideas.feedback,
     "curvature": ideas.curvature,
     "routing": ideas.routing,
+    "depth": ideas.depth,
 }

@@ -57,3 +57,9 @@ def curvature(scale: Scale) -> pd.DataFrame:
 def routing(scale: Scale) -> pd.DataFrame:
     """A step of Pointer-over-Heads beside its twin's, at the default size."""
     return _steps(scale, {name: {} for name in ("poh-twin", "poh", "poh-topk", "poh-refine", "poh-full")})
+
+
+def depth(scale: Scale) -> pd.DataFrame:
+    """A step of each depth scheme beside baseline's, at d=128, L=6."""
+    names = ("baseline", "tied", "time-indexed", "time-indexed-ssm", "neural-ode")
+    return _steps(scale, {name: {} for name in names}, n_layers=6)

@@ -130,7 +130,9 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
 @click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin.")
 @click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter.")
 @click.option("--level", default=0.95, help="Confidence level.")
-@click.option("--equal", type=click.Choice(["steps", "time"]), help="What each variant gets the same of.")
+@click.option(
+    "--equal", type=click.Choice(["steps", "time", "parameters"]), help="What each variant gets the same of."
+)
 @click.option("--tune/--no-tune", default=True, help="Tune each variant's learning rate.")
 @click.option("--audit/--no-audit", default=True, help="Refuse a variant that fails the audit.")
 @click.option("--confirm", is_flag=True, help="Then repeat on test data with fresh seeds.")
@@ -154,7 +156,7 @@ def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -
     """Measure speed and memory, of all benchmarks or those named.
 
     Beside plain PyTorch: step, recipe, words, generate, sweep, scaling, perplexity.
-    Each idea beside its control: attention, feedback, curvature, routing.
+    Each idea beside its control: attention, feedback, curvature, routing, depth.
     """
     from archlab.bench import BENCHMARKS, Scale
     from archlab.display.page import write_table

@@ -1,4 +1,4 @@
-"""Two plots for any tidy table: lines against a quantity, and points for named things."""
+"""Plots for any tidy table: lines against a quantity, points for named things, and trade-offs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,6 +47,11 @@ LABELS = {
     "uas": "UAS (%)",
     "las": "LAS (%)",
     "words_per_s": "words parsed a second",
+    "mean": "loss (nats per token)",
+    "seconds": "training time (s)",
+    "n_steps": "steps through time",
+    "t": "time t",
+    "real": "eigenvalue, real part",
     "curvature": "curvature κ",
     "effective_curvature": "effective curvature κ·mean‖u‖²",
     "loss_change": "change in loss (nats per token)",
@@ -79,7 +84,9 @@ def _scale(ax: Axes, which: str, column: str, values: pd.Series, log: Sequence[s
         # A 0, such as no penalty at all, gets a place of its own beside the logarithmic part.
         options = {"value": "symlog", "linthresh": least} if values.min() <= 0 else {"value": "log"}
         getattr(ax, f"set_{which}scale")(**options)
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value / 1e6:g}M" if value >= 1e5 else f"{value:g}")
+        )
         axis.set_minor_formatter(NullFormatter())
         low, high = axis.get_view_interval()
         if low > 0 and high < 50 * low:  # too short for powers of ten alone
@@ -175,4 +182,44 @@ def points(
     axes[0].set_yticks(range(len(names)), map(str, names))
     axes[0].set_ylim(len(names) - 0.5, -0.5)
     _shared_legend(figure)
+    return figure
+
+
+@themed
+def scatter(
+    table: pd.DataFrame, x: Sequence[str], y: str, by: str, style: str, log: Sequence[str] = ()
+) -> Figure:
+    """A panel for each `x`, with a colour for each value of `by` and a marker for each of `style`."""
+    figure, axes = panels(len(x), 3 + 3 * len(x), 3.6, sharey=True)
+    colours, markers = (
+        _styles(list(table[by].unique())),
+        dict(zip(table[style].unique(), _MARKERS, strict=False)),
+    )
+    for ax, measure in zip(axes, x, strict=True):
+        for (name, kind), rows in table.groupby([by, style], sort=False):
+            ax.plot(rows[measure], rows[y], markers[kind], color=colours[name]["color"], alpha=0.8)
+        _scale(ax, "x", measure, table[measure], log)
+    _scale(axes[0], "y", y, table[y], log)
+    for name, look in colours.items():
+        axes[0].plot([], [], lw=4, color=look["color"], label=legend_text(name))
+    for kind, marker in markers.items():
+        axes[0].plot([], [], marker, color=GREY, label=legend_text(kind))
+    _shared_legend(figure)
+    return figure
+
+
+@themed
+def fan(table: pd.DataFrame, at: float) -> Figure:
+    """[model, t, channel, value]: for each model, every channel through time, and their values `at` one t."""
+    groups = list(table.groupby("model", sort=False))
+    figure, axes = panels(len(groups), 1 + 4.5 * len(groups), 4.8, rows=2, sharey=True)
+    for (over_time, now), (model, rows) in zip(axes.reshape(2, -1).T, groups, strict=True):
+        values = rows.pivot_table("value", "t", "channel")
+        over_time.plot(values.index, values, color=PALETTE[0], lw=0.6, alpha=0.5)
+        over_time.axvline(at, color=PALETTE[1])
+        over_time.set(title=str(model), xlabel=LABELS["t"], ylim=(0, 1))
+        now.bar(values.columns, values.iloc[np.abs(values.index - at).argmin()], color=PALETTE[1])
+        now.set_xlabel(f"channel, at t = {at:g}")
+    for ax in axes[:: len(groups)]:
+        ax.set_ylabel("gate (1 is open)")
     return figure

@@ -1,8 +1,12 @@
 """Plots laid over text: a DataFrame in, a Figure out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 
 from archlab.display.theme import GREY, PALETTE, panels, themed
@@ -57,18 +61,22 @@ def tree(table: pd.DataFrame) -> Figure:
 
 
 @themed
-def shaded(table: pd.DataFrame, most: int) -> Figure:
-    """[line, token, passes]: each token on a colour that shows how many passes it took, of at `most`."""
-    lines = [rows for _, rows in table.groupby("line", sort=False)]
-    figure, (ax,) = panels(1, 11, 1.5 + 0.3 * len(lines))
-    widths = [rows.token.str.len().clip(lower=1).to_numpy() for rows in lines]
-    colours = colormaps["YlOrBr"](np.linspace(0.05, 0.6, most))
-    for place, (rows, width) in enumerate(zip(lines, widths, strict=True)):
-        bars = ax.barh(place, width, 0.85, width.cumsum() - width, color=colours[rows.passes - 1], lw=0)
+def shaded(table: pd.DataFrame, scale: str, levels: Sequence[int] | None = None) -> Figure:
+    """[line, token, value]: each token on a colour for its value. Lines that are named in words are labelled.
+
+    `scale` names the value, and `levels` are all that it can be, if it is a count.
+    """
+    lines = dict(list(table.groupby("line", sort=False)))
+    figure, (ax,) = panels(1, 11, 1.7 + 0.3 * len(lines))
+    colours = ListedColormap(colormaps["YlOrBr"](np.linspace(0.03, 0.6, len(levels) if levels else 64)))
+    limits = (min(levels) - 0.5, max(levels) + 0.5) if levels else (table.value.min(), table.value.max())
+    shades = ScalarMappable(Normalize(*limits), colours)
+    for place, rows in enumerate(lines.values()):
+        width = rows.token.str.len().clip(lower=1).to_numpy()
+        bars = ax.barh(place, width, 0.85, width.cumsum() - width, color=shades.to_rgba(rows.value), lw=0)
         ax.bar_label(bars, rows.token.str.replace("\n", "↵"), label_type="center", family="monospace", size=9)
-    for count, colour in enumerate(colours, 1):
-        ax.fill_between([], [], color=colour, label=str(count))
-    ax.invert_yaxis()
-    ax.set_axis_off()
-    figure.legend(loc="outside right center", title="passes")
+    ax.set_yticks(range(len(lines)), [name if isinstance(name, str) else "" for name in lines])
+    ax.set(xticks=[], frame_on=False, ylim=(len(lines) - 0.5, -0.5))
+    ax.grid(False)
+    figure.colorbar(shades, ax=ax, label=scale, ticks=levels, location="bottom", shrink=0.4, aspect=30)
     return figure

@@ -36,13 +36,17 @@ class Awake:
     def __init__(self, batch: int, length: int, cache: Cache | None) -> None:
         self.shape, self.cache = (batch, length), cache
         self.rows: Tensor | None = None  # among the B·T tokens; None on the first pass, when all are awake
-        self._held: dict[object, Tensor] = {}
+        self._held = Cache()
 
-    def spread(self, layer: object, fresh: Tensor) -> Tensor:
-        """[1, N, F] -> [B, T, F], with what `layer` gave before for the tokens that have halted."""
-        held = fresh[0] if self.rows is None else self._held[layer].index_copy(0, self.rows, fresh[0])
-        self._held[layer] = held
-        return held.unflatten(0, self.shape)
+    def next_pass(self, rows: Tensor) -> None:
+        self.rows = rows
+        self._held.advance(0)
+
+    def spread(self, fresh: Tensor) -> Tensor:
+        """[1, N, F] -> [B, T, F], with what this layer gave before for the tokens that have halted."""
+        slot = self._held.slot()
+        slot["all"] = fresh[0] if self.rows is None else slot["all"].index_copy(0, self.rows, fresh[0])
+        return slot["all"].unflatten(0, self.shape)
 
     def gather(self, whole: Tensor) -> Tensor:
         """[B, T, ...] -> [1, N, ...]."""

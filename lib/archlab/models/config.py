@@ -32,6 +32,7 @@ class ModelConfig(Options):
         "gelu", description="gelu_tanh is GPT-2's approximation; relu2 is ReLU squared."
     )
     bias: bool = Field(True, description="Biases in the blocks' linear layers and in LayerNorm.")
+    attention_bias: bool = Field(True, description="Off drops attention's biases alone.")
     ff_bias: bool = Field(True, description="Off drops the feed-forward's biases alone.")
     tie_embeddings: bool = Field(True, description="The output head shares the token embedding.")
     qk_norm: bool = Field(False, description="RMS-normalise each head's queries and keys.")
@@ -63,6 +64,14 @@ class ModelConfig(Options):
     halting: bool = Field(False, description="Each token learns when to stop its passes.")
     halt_threshold: float = Field(0.99, gt=0, le=1, description="A token stops once its odds sum to this.")
     ponder_penalty: float = Field(0.01, ge=0, description="What a pass costs in the loss, under halting.")
+    feed_forward: Literal["mlp", "ssm"] = Field("mlp", description="ssm is a diagonal state-space layer.")
+    ssm_states: int = Field(64, ge=1, description="States of that layer.")
+    depth: Literal["stacked", "tied", "gated", "ode"] = Field(
+        "stacked", description="A block a layer, or one block: as it is, gated by time, or generated from it."
+    )
+    gates: Literal["linear", "mlp", "none"] = Field("linear", description="From time to the gates.")
+    time_scale: float = Field(1000.0, gt=0, description="The fastest wave of e(t); small is smooth in time.")
+    time_constant: bool = Field(False, description="Hold t at 1 in every layer.")
 
     @property
     def head_dim(self) -> int:
@@ -106,6 +115,12 @@ class ModelConfig(Options):
             raise ValueError("rezero is where the outer residual's α starts, so it needs outer_residual")
         if self.rezero and self.zero_init:
             raise ValueError("with both rezero and zero_init, each keeps the other's gradient at 0; drop one")
+        return self
+
+    @model_validator(mode="after")
+    def _depth_makes_sense(self) -> Self:
+        if self.depth == "ode" and self.norm_position == "post":
+            raise ValueError("an ODE's step adds a small change to x, which a post-norm would undo; use pre")
         return self
 
     @model_validator(mode="after")

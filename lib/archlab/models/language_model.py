@@ -7,9 +7,8 @@ from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
 from archlab.models.cache import Cache
 from archlab.models.config import ModelConfig
-from archlab.models.depth.stacked import Stacked
+from archlab.models.depth.shared import make_final_norm, make_stack
 from archlab.models.network import Network
-from archlab.models.norms import make_norm
 from archlab.models.positions import sinusoids
 from archlab.seeding import seeded
 
@@ -25,8 +24,8 @@ class LanguageModel(Network):
             learned = config.positions == "learned"
             self.positions = nn.Embedding(config.max_seq_len, config.d_model) if learned else None
             self.dropout = nn.Dropout(config.dropout)
-            self.stack = Stacked(config)
-            self.norm = make_norm(config)
+            self.stack = make_stack(config)
+            self.norm = make_final_norm(config)
             self.head = nn.Linear(config.d_model, vocab_size, bias=False)
         self.initialise(seed)
         if config.tie_embeddings:

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from archlab.models.attention.masks import Mask
 from archlab.models.config import ModelConfig
 from archlab.models.depth.recurrent import Recurrent
-from archlab.models.depth.stacked import Stacked
+from archlab.models.depth.shared import make_final_norm, make_stack
 from archlab.models.network import Network
-from archlab.models.norms import make_norm
 from archlab.models.positions import sinusoids
 from archlab.seeding import seeded
 
@@ -42,8 +41,8 @@ class Parser(Network):
             self.embedding = nn.Embedding(n_ids, d)
             self.positions = nn.Embedding(config.max_seq_len, d) if config.positions == "learned" else None
             self.dropout = nn.Dropout(config.dropout)
-            self.stack = Recurrent(config) if encoder == "bilstm" else Stacked(config)
-            self.norm = make_norm(config)
+            self.stack = Recurrent(config) if encoder == "bilstm" else make_stack(config)
+            self.norm = make_final_norm(config)
             self.roles = nn.Linear(
                 d, 2 * d + 2 * _LABEL_WIDTH
             )  # as dependent and as head, for arcs and labels

@@ -1,16 +1,22 @@
-"""Equal time as a step count. It is measured once and stored, so that runs stay repeatable."""
+"""Other things to hold equal than steps and shape: time, or parameters."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
+import torch
 
+from archlab.errors import warn
 from archlab.files import json_hash, runs_dir, write_atomically
+from archlab.models.cost import count_parameters
 from archlab.training import hardware
+from archlab.training.tasks import make_model
 from archlab.training.train import Job
 
 _WARM_UP = 3
+_WIDEST, _NEAR_ENOUGH = 2**14, 0.15
 _STALL = 2.0  # a step counts for at most this many medians
 
 
@@ -29,7 +35,10 @@ def step_seconds(jobs: Mapping[str, Job], timed: int = 20) -> dict[str, float]:
 
 
 def equal_time(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
-    """The jobs, each with as many steps as fit in the time that the control's take."""
+    """The jobs, each with as many steps as fit in the time that the control's take.
+
+    A pair is timed once and its ratio stored, so that runs stay repeatable.
+    """
 
     def key(job: Job) -> str:
         return job.but(seed=0, lr=1.0, steps=1).id
@@ -50,3 +59,26 @@ def equal_time(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
             write_atomically(paths[label], json.dumps({"time_ratio": ratios[label]}).encode())
     budget = jobs[control].settings.steps
     return {label: job.but(steps=max(1, round(budget / ratios[label]))) for label, job in jobs.items()}
+
+
+def _parameters(job: Job) -> int:
+    with torch.device("meta"):
+        return count_parameters(make_model(job.corpus, job.settings))
+
+
+def equal_parameters(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
+    """The jobs, each at the width that brings its parameters nearest to the control's."""
+    target = _parameters(jobs[control])
+
+    def nearest(job: Job) -> Job:
+        unit = job.settings.n_heads * (2 if job.settings.positions == "rotary" else 1)
+        widths = range(unit, _WIDEST, unit)
+        above = bisect_left(widths, target, key=lambda width: _parameters(job.but(d_model=width)))
+        either = (job.but(d_model=width) for width in widths[max(0, above - 1) : above + 1])
+        return min(either, key=lambda other: abs(_parameters(other) - target))
+
+    matched = {label: job if label == control else nearest(job) for label, job in jobs.items()}
+    for label, job in matched.items():
+        if abs((count := _parameters(job)) / target - 1) > _NEAR_ENOUGH:
+            warn(f"the nearest that {label} comes to {target:,} parameters is {count:,}")
+    return matched

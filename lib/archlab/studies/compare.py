@@ -59,7 +59,8 @@ class Study:
         table = means(self.runs, self.level)
         table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
         table = table.fillna({"verdict": "control"})
-        table["steps"] = [self._jobs[label].settings.steps for label in table.variant]
+        for name in ("steps", "d_model"):
+            table[name] = [getattr(self._jobs[label].settings, name) for label in table.variant]
         if set(self.twins.values()) - {self.baseline}:
             table = table.merge(pd.concat(map(self._against_twin, set(self.twins.values()))), how="left")
         return table
@@ -75,6 +76,10 @@ class Study:
         if control not in self._jobs:
             raise unknown("control", control, self._jobs)
         return replace(self, baseline=control)
+
+    def step_seconds(self) -> pd.Series:
+        """For each row of `table`, a training step timed now, on this machine, with the variants in turn."""
+        return self.table.variant.map(budgets.step_seconds(self._jobs, timed=10))
 
     @property
     def seeds(self) -> list[int]:
@@ -108,7 +113,7 @@ class Study:
         columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
         title = f"Loss in nats on {self.corpus}, {self.split} split, {len(self.seeds)} seeds"
         columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
-        columns += ["steps"] * (self.table.steps.nunique() > 1)
+        columns += [name for name in ("steps", "d_model") if self.table[name].nunique() > 1]
         body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
         return f"{title}, margin {self.margin:g}\n{body}"
 
@@ -136,9 +141,10 @@ def compare(
     The control is `baseline` if listed, and otherwise the first variant or its twin.
     `settings` apply to all. `lr` centres the tuning grid, or with `tune=False` is used as it is.
     With `equal="time"`, `steps` is the control's, and the others get as many as take the same time.
+    With `equal="parameters"`, `d_model` is the control's, and the others get the nearest in parameters.
     """
-    if equal not in ("steps", "time"):
-        raise unknown("budget", equal, ("steps", "time"))
+    if equal not in ("steps", "time", "parameters"):
+        raise unknown("budget", equal, ("steps", "time", "parameters"))
     rule = Rule.read({"margin": margin, "level": level})
     specs, seed_list = _read_variants(variants), _read_seeds(seeds)
     first = next(iter(specs), "")
@@ -157,6 +163,8 @@ def compare(
         raise ArchlabError(f"{own[0]} sets its own lr, which tuning would replace; pass tune=False")
     if equal == "time" and (own := [k for k, spec in specs.items() if "steps" in spec and k != baseline]):
         raise ArchlabError(f"{own[0]} sets its own steps, which equal='time' would replace")
+    if equal == "parameters":
+        jobs = budgets.equal_parameters(jobs, baseline)
     audits = {
         label: _audited(label, job)
         for label, job in jobs.items()

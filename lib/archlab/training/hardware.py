@@ -99,8 +99,10 @@ def memory_needed(config: ModelConfig, vocab_size: int, tokens: int = 0) -> int:
     """A lower bound in bytes: of the weights alone, or of training on `tokens` at a time."""
     d, ff = config.d_model, config.ff_width
     tables = vocab_size * (2 - config.tie_embeddings) + config.max_seq_len * (config.positions == "learned")
-    weights = config.n_layers * (4 * d * d + 2 * d * ff) + tables * d
-    rotations = config.n_layers * config.max_seq_len * config.head_dim * (config.positions == "rotary")
+    ff = config.ssm_states if config.feed_forward == "ssm" else ff
+    blocks = config.n_layers if config.depth == "stacked" else 1
+    weights = blocks * (4 * d * d + 2 * d * ff) * (65 if config.depth == "ode" else 1) + tables * d
+    rotations = blocks * config.max_seq_len * config.head_dim * (config.positions == "rotary")
     # Training keeps a gradient, a moment, and a second moment or an update, beside each weight.
     return 4 * (weights * (4 if tokens else 1) + rotations) + 2 * tokens * config.n_layers * (12 * d + 2 * ff)
 

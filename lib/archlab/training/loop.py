@@ -104,7 +104,8 @@ class Trainer:
         settings, step = self.settings, int(row["step"])
         if not settings.diagnostics_every or settings.encoder == "bilstm":
             return
-        row |= monitor.ortho_violation(self.model)
+        if settings.depth != "ode":
+            row |= monitor.ortho_violation(self.model)
         if step % settings.diagnostics_every and step not in (1, settings.steps):
             return
         batch = self._batch(step * settings.grad_accum)

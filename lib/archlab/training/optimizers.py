@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from archlab.models.attention.routing import HeadRouter
 from archlab.models.block import Block
+from archlab.models.depth.generators import Generator
 from archlab.models.depth.recurrent import RecurrentBlock
 from archlab.training.muon import Muon
 from archlab.training.settings import Settings
@@ -36,6 +37,8 @@ def _roles(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     for layer in model.modules():
         if isinstance(layer, HeadRouter):
             role |= {id(weight): "router" for weight in layer.parameters()}
+        if isinstance(layer, Generator):
+            role |= {id(weight): "generator" for weight in layer.parameters()}
     role |= {id(layer.weight): "embedding" for layer in model.modules() if isinstance(layer, nn.Embedding)}
     roles = defaultdict(list)
     for parameter in model.parameters():
@@ -57,7 +60,7 @@ class Optimizers:
             muon.param_groups[0]["scale"] = settings.muon_lr_scale
             self._parts.append(muon)
         scales = {"embedding": settings.embedding_lr_scale, "vector": settings.vector_lr_scale}
-        scales["router"] = settings.router_lr_scale
+        scales |= {"router": settings.router_lr_scale, "generator": settings.generator_lr_scale}
         groups = [
             {
                 "params": parameters,

@@ -28,6 +28,7 @@ class Settings(DataConfig, ModelConfig):
     embedding_lr_scale: float = Field(1.0, gt=0, description="The embeddings' learning rate over lr.")
     vector_lr_scale: float = Field(1.0, gt=0, description="The gains' and biases' learning rate over lr.")
     router_lr_scale: float = Field(1.0, gt=0, description="The head routers' learning rate over lr.")
+    generator_lr_scale: float = Field(1.0, gt=0, description="The same, of all that is made from time.")
     beta1: float = Field(0.9, ge=0, lt=1, description="Adam's first-moment decay.")
     beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second-moment decay.")
     momentum: float = Field(0.9, ge=0, lt=1, description="Of Muon and SGD.")
@@ -103,11 +104,20 @@ class Settings(DataConfig, ModelConfig):
 
     @model_validator(mode="after")
     def _rule_fits(self) -> Self:
-        if self.learning_rule != "backprop" and (self.refines or self.task == "parse"):
-            what = "a parser" if self.task == "parse" else "inner_iters or outer_residual"
+        unfit = {"a parser": self.task == "parse", "inner_iters or outer_residual": self.refines}
+        unfit[f"depth={self.depth!r}"] = self.depth != "stacked"
+        if self.learning_rule != "backprop" and any(unfit.values()):
             raise ValueError(
                 f"learning_rule={self.learning_rule!r} takes a language model's blocks one at a time, once "
-                f"each, so it does not suit {what}"
+                f"each, so it does not suit {next(what for what, found in unfit.items() if found)}"
+            )
+        if self.learning_rule == "pure" and self.feed_forward == "ssm":
+            raise ValueError(
+                "pure feedback reaches only linear layers, not a state space's rates; use hybrid"
+            )
+        if self.ortho_lambda and self.depth == "ode":
+            raise ValueError(
+                "the penalty needs one W_Q and W_K a layer, and depth='ode' generates them from t"
             )
         return self
 
@@ -120,9 +130,14 @@ class Settings(DataConfig, ModelConfig):
         if self.encoder == "bilstm" and self.task != "parse":
             raise ValueError("encoder='bilstm' reads both ways, so it is only for task='parse'")
         if self.encoder == "bilstm" and (
-            self.attention != "softmax" or self.routing != "none" or self.refines or self.ortho_lambda
+            (self.attention, self.routing, self.depth, self.feed_forward)
+            != ("softmax", "none", "stacked", "mlp")
+            or self.refines
+            or self.ortho_lambda
         ):
-            raise ValueError("a BiLSTM has no attention, so it takes no kernel, routing, passes or penalty")
+            raise ValueError(
+                "a BiLSTM is no transformer: it takes no kernel, routing, depth scheme or penalty"
+            )
         if self.task == "recall" and 3 * self.recall_pairs > self.max_seq_len:
             raise ValueError(
                 f"recall_pairs={self.recall_pairs} and their queries take {3 * self.recall_pairs} tokens, "
@@ -176,7 +191,11 @@ _ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
     "route_topk": ("routing", ["topk"]),
     **dict.fromkeys(("route_temp", "share_router", "router_lr_scale"), ("routing", ["soft", "topk"])),
     **dict.fromkeys(("halt_threshold", "ponder_penalty"), ("halting", None)),
-    "ff_bias": ("bias", None),
+    **dict.fromkeys(("ff_bias", "attention_bias"), ("bias", None)),
+    **dict.fromkeys(("time_scale", "time_constant", "generator_lr_scale"), ("depth", ["gated", "ode"])),
+    "gates": ("depth", ["gated"]),
+    "ssm_states": ("feed_forward", ["ssm"]),
+    **dict.fromkeys(("d_ff", "activation"), ("feed_forward", ["mlp"])),
     "sort_items": ("task", ["sort"]),
     "tags": ("task", ["parse"]),
     "recall_pairs": ("task", ["recall"]),

@@ -65,12 +65,21 @@ _POH: dict[str, dict[str, Any]] = {
     "poh-uniform": _POH_TWIN | {"routing": "uniform"},
     "poh-unrouted": _POH_TWIN | _REFINE,
 }
+# Half-open gates, or Euler's short steps, shrink a matrix's updates, so Muon's rate is doubled.
+_TIME_INDEXED = _BASELINE | {"depth": "gated", "muon_lr_scale": 5.0, "generator_lr_scale": 2.0}
+_TIMED: dict[str, dict[str, Any]] = {
+    "tied": _BASELINE | {"depth": "tied"},
+    "time-constant": _TIME_INDEXED | {"time_constant": True},
+    "time-indexed": _TIME_INDEXED,
+    "time-indexed-ssm": _TIME_INDEXED | {"feed_forward": "ssm"},
+    "neural-ode": _BASELINE | {"depth": "ode", "muon_lr_scale": 5.0, "generator_lr_scale": 0.25},
+}
 
 VARIANTS: dict[str, dict[str, Any]] = {"classic": {}, "baseline": _BASELINE, "favor-twin": _TWIN, **_OKADFA}
-VARIANTS |= {"geometric-twin": _GEOMETRIC_TWIN, **_GEOMETRIC, "poh-twin": _POH_TWIN, **_POH}
+VARIANTS |= {"geometric-twin": _GEOMETRIC_TWIN, **_GEOMETRIC, "poh-twin": _POH_TWIN, **_POH, **_TIMED}
 # The plain model that differs from a variant only by its idea. `compare` adds it.
 TWINS = dict.fromkeys(_OKADFA, "favor-twin") | dict.fromkeys(_GEOMETRIC, "geometric-twin")
-TWINS |= dict.fromkeys(_POH, "poh-twin")
+TWINS |= dict.fromkeys(_POH, "poh-twin") | dict.fromkeys(_TIMED, "baseline")
 
 # The published sizes of the curvature study, which `size=` gives to any variant.
 SIZES = {

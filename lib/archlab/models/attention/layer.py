@@ -43,7 +43,7 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, router: HeadRouter | None = None) -> None:
         super().__init__()
         self.n_heads, self.qk_bound = config.n_heads, config.qk_bound
-        self.qkv = nn.Linear(config.d_model, 3 * config.d_model, bias=config.bias)
+        self.qkv = nn.Linear(config.d_model, 3 * config.d_model, bias=config.bias and config.attention_bias)
         self.q_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
         self.k_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
         rotary = config.positions == "rotary"
@@ -51,10 +51,10 @@ class Attention(nn.Module):
         self.kernel = make_kernel(config)
         routed = config.routing != "none"
         self.routing = Routing(config.n_heads, router or make_router(config)) if routed else None
-        self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias)
+        self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias and config.attention_bias)
 
     def _project(self, x: Tensor, awake: Awake | None = None) -> tuple[Tensor, ...]:
-        projected = awake.spread(self, self.qkv(x)) if awake else self.qkv(x)
+        projected = awake.spread(self.qkv(x)) if awake else self.qkv(x)
         return projected.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
 
     def heads(

@@ -81,7 +81,7 @@ class Refinement(nn.Module):
             shares.append(torch.zeros_like(remainder).index_copy_(0, rows, share.detach()))
             going = (~stop).nonzero()[:, 0]
             rows, x, left = rows[going], x[going], (left - odds)[going]
-            awake.rows = rows
+            awake.next_pass(rows)
             if self.watcher:
                 halted = torch.ones_like(steps, dtype=torch.bool).index_fill_(0, rows, False)
                 self.watcher(output.index_add(0, rows, left[:, None] * x).view(shape), halted.view(shape[:2]))

@@ -8,6 +8,14 @@ from archlab.models.config import ModelConfig
 from archlab.models.depth.refinement import Refinement
 
 
+def make_refinement(config: ModelConfig) -> Refinement | None:
+    if not config.refines:
+        return None
+    alpha = float(not config.rezero) if config.outer_residual else None
+    halting = config.halting, config.halt_threshold, config.ponder_penalty
+    return Refinement(config.d_model, config.inner_iters, alpha, *halting)
+
+
 class Stacked(nn.Module):
     """n_layers blocks, each with its own weights, run in order: once, or again and again to refine."""
 
@@ -15,17 +23,7 @@ class Stacked(nn.Module):
         super().__init__()
         router = make_router(config) if config.share_router else None
         self.blocks = nn.ModuleList(Block(config, router) for _ in range(config.n_layers))
-        self.refinement = None
-        if config.refines:
-            alpha = float(not config.rezero) if config.outer_residual else None
-            self.refinement = Refinement(
-                config.d_model,
-                config.inner_iters,
-                alpha,
-                config.halting,
-                config.halt_threshold,
-                config.ponder_penalty,
-            )
+        self.refinement = make_refinement(config)
 
     def once(self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None) -> Tensor:
         for block in self.blocks:
