@@ -18,6 +18,7 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("ARCHLAB_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "runs"))
     monkeypatch.setattr("archlab.data.catalogue.CATALOGUE", {})
+    monkeypatch.setattr("archlab.data.catalogue.TREEBANKS", {})
 
 
 @pytest.fixture

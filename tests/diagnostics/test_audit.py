@@ -9,7 +9,7 @@ from torch import nn
 import archlab
 from archlab.diagnostics.leaks import influence
 from archlab.models.attention.softmax import SoftmaxKernel
-from helpers import SMALL, same_weights
+from helpers import DISTINCT_NETWORKS, FAMILIES, SMALL, same_weights
 
 V, T, D = 23, 32, 16
 
@@ -175,25 +175,30 @@ def test_transformers_models_pass(family):
     assert report.findings.empty, report
 
 
-@pytest.mark.parametrize("variant", archlab.variants())
+@pytest.mark.parametrize("variant", DISTINCT_NETWORKS)
+def test_built_in_variants_pass_with_no_findings(variant):
+    report = archlab.audit(archlab.build(variant, vocab_size=V, **SMALL))
+    assert report.findings.empty, report
+    assert "cache" in set(report.checks.check)
+
+
+@pytest.mark.parametrize("variant", ["classic", "baseline"])
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
         {"norm": "layer", "norm_position": "post", "positions": "sinusoidal", "activation": "relu"},
         {"positions": "none", "dropout": 0.2, "attention_dropout": 0.2, "zero_init": True},
         {"tie_embeddings": False, "bias": False},
     ],
 )
-def test_built_in_variants_pass_with_no_findings(variant, settings):
+def test_the_decoders_options_pass_too(variant, settings):
     report = archlab.audit(archlab.build(variant, vocab_size=V, **SMALL, **settings))
     assert report.findings.empty, report
-    assert "cache" in set(report.checks.check)
 
 
-@pytest.mark.parametrize("variant", archlab.variants())
+@pytest.mark.parametrize("variant", FAMILIES)
 def test_built_in_variants_fail_without_their_mask(variant):
-    model = archlab.build(variant, vocab_size=V, causal=False, zero_init=True, **SMALL)
+    model = archlab.build(variant, vocab_size=V, causal=False, **SMALL)
     assert list(archlab.audit(model).findings.check) == ["causal"]
 
 

@@ -88,3 +88,26 @@ def test_statistical_validation(run_in_lab):
     page = run_in_lab("05_statistical_validation")
     for label in ("seeds", "margin", "level"):
         assert_slider_changes_its_picture(page, label)
+
+
+@pytest.mark.parametrize(
+    ("notebook", "labels"),
+    [
+        ("02_gradient_quality", ["layer", "λ"]),
+        ("03_attention_similarity", ["features", "scale"]),
+        ("04_geometry_analysis", ["κ", "query_length"]),
+        ("06_routing_and_refinement", ["temperature", "iterations", "penalty", "sentence"]),
+        ("07_depth_as_time", ["t"]),
+    ],
+)
+@pytest.mark.skipif(
+    not os.environ.get("ARCHLAB_ALL_WIDGETS"), reason="set ARCHLAB_ALL_WIDGETS=1; it takes minutes"
+)
+def test_the_other_notebooks(run_in_lab, notebook, labels):
+    page = run_in_lab(notebook)
+    for label in labels:
+        assert_slider_changes_its_picture(page, label)
+    if notebook.startswith("04"):
+        page.locator(".widget-textarea textarea").fill("<i>the")
+        page.get_by_role("button", name="Generate", exact=True).click()
+        expect(page.locator(".widget-html", has_text="<i>the")).to_have_count(2)

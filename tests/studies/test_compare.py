@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 import archlab
+from archlab.models.cost import count_parameters
+from archlab.studies import budgets, tuning
 from archlab.studies import compare as compare_module
-from archlab.studies import tuning
 from archlab.training import train as train_module
 from archlab.training.train import Job
 from helpers import TINY
@@ -84,3 +85,48 @@ def test_a_bad_study_is_refused_before_any_training(text, variants, options, mes
     with pytest.raises(archlab.ArchlabError, match=message):
         archlab.compare(variants, text, **HERE | options)
     assert archlab.list_runs().empty
+
+
+FAST = HERE | {"tune": False, "audit": False}
+
+
+def test_a_twin_is_added_and_judged_against(text):
+    study = archlab.compare(["baseline", "favor"], text, 2, **FAST)
+    table, scores = study.table.set_index("variant"), study.runs.groupby("variant").score.mean()
+    assert list(table.index) == ["baseline", "favor", "favor-twin"] and table.twin["favor"] == "favor-twin"
+    assert table.twin_difference["favor"] == pytest.approx(scores["favor"] - scores["favor-twin"])
+    assert study.against("favor-twin").table.difference[1] == table.twin_difference["favor"]
+    alone = archlab.compare(["favor"], text, 2, n_features=8, **FAST).confirm(3)
+    assert alone.baseline == "favor-twin" and len(alone.runs) == 6 and "twin" not in alone.table
+
+
+def test_equal_time_is_measured_once_and_stored(text, monkeypatch):
+    variants = {"baseline": {}, "same": {}, "slow": {"n_layers": 3}, "quick": {"n_layers": 1}}
+    assert set(budgets.step_seconds({"a": Job.read("baseline", text, TINY)}, 2)) == {"a"}
+    monkeypatch.setattr(
+        budgets, "step_seconds", lambda jobs: {k: job.settings.n_layers for k, job in jobs.items()}
+    )
+    study = archlab.compare(variants, text, 2, equal="time", **FAST)
+    assert (
+        [archlab.load_run(i).step for i in study.runs.run_id[:4]]
+        == list(study.table.steps)
+        == [12, 12, 8, 24]
+    )
+    monkeypatch.setattr(budgets, "step_seconds", None)
+    assert archlab.compare(variants, text, 2, equal="time", **FAST).table.equals(study.table)
+
+
+def test_equal_parameters_finds_the_nearest_width(text):
+    settings = FAST | {"d_model": 32, "n_layers": 4, "steps": 1}
+    table = archlab.compare(["tied"], text, 2, equal="parameters", **settings).table.set_index("variant")
+    size = archlab.load_corpus(text).vocab_size
+    counts = {
+        d: count_parameters(archlab.build("tied", vocab_size=size, d_model=d, n_heads=2))
+        for d in range(40, 90, 4)
+    }
+    best = min(counts, key=lambda d: abs(counts[d] - table.parameters["baseline"]))
+    assert (table.d_model["baseline"], table.d_model["tied"], table.parameters["tied"]) == (
+        32,
+        best,
+        counts[best],
+    )

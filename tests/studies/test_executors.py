@@ -218,6 +218,12 @@ def test_a_cluster_needs_none_of_this_machines_files(dask, text, monkeypatch):
     assert not (dask.folder / "unused").exists()
 
 
+@pytest.mark.parametrize("task", ["sort", "parse"])
+def test_a_cluster_takes_other_tasks(dask, task):
+    table = archlab.sweep([{}], cluster=dask.address, split="test", task=task, **TINY)
+    assert archlab.load_run(table.run_id[0]).evaluate("test")["loss"] == table.score[0] > 0
+
+
 def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):
     def stop(model, row):
         if row["step"] == 5:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import archlab
 from archlab.training.fast import computing, linear, loss
 from archlab.training.muon import Muon
-from helpers import TINY, shaken
+from helpers import FAMILIES, TINY, shaken
 
 CPU = torch.device("cpu")
 TOLERANCE = {"fp32": 2e-5, "bf16": 2e-2}
@@ -82,7 +82,7 @@ def test_loss_options_that_the_chunked_form_lacks_go_to_torch(options):
     )
 
 
-@pytest.mark.parametrize("variant", archlab.variants())
+@pytest.mark.parametrize("variant", FAMILIES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_whole_models_gradient(variant, precision):
     model = shaken(archlab.build(variant, vocab_size=50, **TINY))
@@ -97,7 +97,7 @@ def test_a_whole_models_gradient(variant, precision):
     assert (one - other).norm() <= 3 * TOLERANCE[precision] * other.norm()
 
 
-@pytest.mark.parametrize("variant", archlab.variants())
+@pytest.mark.parametrize("variant", FAMILIES)
 def test_the_fast_path_trains_like_the_plain_one(text, variant):
     def losses(**how):
         return archlab.train(variant, text, **TINY | {"steps": 30}, **how).history.loss

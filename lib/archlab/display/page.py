@@ -38,7 +38,9 @@ def _claims_html(table: pd.DataFrame) -> str:
             "scale": row["scale"],
             "outcome": row["outcome"],
         }
-        for row in table.fillna({"control": "", "scale": ""}).to_dict("records")
+        for row in table.astype({"control": object, "scale": object})
+        .fillna({"control": "", "scale": ""})
+        .to_dict("records")
     ]
     return (
         pd.DataFrame(rows)

@@ -42,7 +42,7 @@ def parser_settings(
 
 
 def train_parser(
-    treebank: TreebankLike = GENERATED, encoder: str = "bilstm", epochs: float = 20, **settings: Any
+    treebank: TreebankLike = GENERATED, encoder: str = "bilstm", epochs: float = 10, **settings: Any
 ) -> Run:
     """Train a `bilstm`, `transformer` or `poh` parser, or resume or return the stored one.
 

@@ -1,0 +1,59 @@
+import math
+
+import pytest
+from scipy import stats
+
+import archlab
+from archlab.display import page as page_module
+from archlab.studies.claims import Claim
+
+HIGH, LOW, UNSURE = [2.0, 2.1, 2.2], [0.1, 0.2, 0.3], [0.0, 1.1, 2.2]
+
+
+@pytest.mark.parametrize(
+    ("values", "control", "outcome"),
+    [
+        (HIGH, None, "holds"),
+        (HIGH, LOW, "holds"),
+        (HIGH, HIGH, "explained by the control"),
+        (HIGH, UNSURE, "inconclusive"),
+        (HIGH, [], "inconclusive"),
+        (LOW, HIGH, "does not hold at this scale"),
+        (UNSURE, None, "inconclusive"),
+        ([], None, "not run"),
+        ([1.5], None, "holds"),
+        ([1.0], None, "does not hold at this scale"),
+        ([*HIGH, math.nan], None, "inconclusive"),
+        ([math.nan] * 2, None, "does not hold at this scale"),
+    ],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_outcomes(values, control, outcome, sign):
+    claim = Claim(
+        "s", "src", "", "t", None if control is None else "c", "above" if sign > 0 else "below", sign
+    )
+    assert claim.assess([sign * x for x in values], [sign * x for x in control or []])["outcome"] == outcome
+
+
+def test_the_interval_is_scipys():
+    row = Claim("s", "src", "", "t", None, "above", 1).assess(UNSURE)
+    assert (row["low"], row["high"]) == pytest.approx(stats.ttest_1samp(UNSURE, 1).confidence_interval())
+
+
+def test_claims_stay_text_and_the_reference_is_labelled(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(page_module, "display", lambda thing: shown.append(thing.data))
+    claim = Claim("=<b>bold</b>", "src", "", "t", None, "above", 1)
+    page_module.Page("09", "reference").claims([claim.assess(HIGH)])
+    page_module.Page("09", "quick").claims([claim.assess(LOW)])
+    label, committed, _, live = shown[2:]
+    assert "not from this run" in label and ">holds<" in committed and "does not hold" in live
+    assert "<b>" not in committed + live and "'=<b>" in (tmp_path / "figures/quick/09/claims.csv").read_text()
+
+
+def test_mistakes():
+    with pytest.raises(archlab.ArchlabError, match="'above' or 'below'"):
+        Claim("s", "src", "", "t", None, "over", 1)
+    with pytest.raises(archlab.ArchlabError, match="names no control"):
+        Claim("s", "src", "", "t", None, "above", 1).assess(HIGH, LOW)
