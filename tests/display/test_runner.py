@@ -6,6 +6,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import archlab
+from archlab.display.findings import findings_page
 from archlab.display.runner import declared_parameters, parse_value, run_notebooks
 from helpers import ROOT
 
@@ -90,3 +91,7 @@ def test_committed_notebooks_are_small_executed_and_free_of_local_paths(path):
 def test_each_committed_figure_has_its_table():
     figures = list(ROOT.glob("figures/reference/*/*.png"))
     assert figures and all(figure.with_suffix(".csv").exists() for figure in figures)
+
+
+def test_the_findings_page_is_that_of_the_committed_claims():
+    assert (ROOT / "docs/findings.md").read_text("utf-8") == findings_page(ROOT / "figures/reference")

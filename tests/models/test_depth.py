@@ -136,6 +136,9 @@ def test_lyapunov_exponents_of_a_linear_system():
     system = basis @ rates.diag() @ basis.inverse()
     found = dynamics.lyapunov_exponents(system.expand(10_000, 3, 3), 0.1)
     torch.testing.assert_close(found, (1 + 0.1 * rates).log() / 0.1, atol=5e-3, rtol=0)
+    for steps in (6, 1000):  # in a short time too, when the axes are not the directions that stretch
+        shear = torch.tensor([[0, 0.1], [0.1, 0]]).expand(steps, 2, 2)
+        assert dynamics.lyapunov_exponents(shear, 1 / steps).tolist() == pytest.approx([0.1, -0.1], abs=1e-3)
     spiral = torch.tensor([[-0.3, 2.0], [-2.0, -0.3]]).expand(100, 2, 2)
     assert dynamics.lyapunov_exponents(spiral, 1e-4).tolist() == pytest.approx([-0.3, -0.3], abs=1e-3)
 

@@ -2,6 +2,7 @@ import copy
 import csv
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from archlab import ArchlabError, HeadRouter, InnerLoopLogger, InnerStepRow, Ite
 from archlab.diagnostics.refinement import passes_used, routing_maps
 from archlab.models.attention.masks import Mask
 from archlab.models.cache import Cache
-from archlab.models.cost import count_parameters
+from archlab.models.cost import count_parameters, flops_per_token
 from archlab.seeding import seeded, stream
 from helpers import SMALL, TINY, shaken
 
@@ -255,3 +256,21 @@ def test_the_logger_writes_adds_and_keeps_text_as_text(tmp_path):
 def test_bad_input_names_its_cause(call, cause):
     with pytest.raises(ArchlabError, match=cause):
         call()
+
+
+def test_it_behaves_like_other_modules():
+    cfg = PoHConfig(**SHAPE, pos_encoding="none")
+    cfg.route_mode = "topk"
+    with pytest.raises(ArchlabError, match="more than n_heads"):
+        cfg.route_topk = 5
+    refiner, calls = IterRefiner(PoHStack(cfg, np.int64(2)), 3, act=True), []
+    refiner.stack.blocks[1].register_forward_hook(lambda *_: calls.append(1))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert refiner(X.bfloat16()).isfinite().all() and len(calls) == 3
+
+
+def test_flops_count_every_pass():
+    few, many = (archlab.build("poh-full", vocab_size=9, inner_iters=n, **SMALL) for n in (4, 8))
+    assert (
+        flops_per_token(many, 16) > 1.9 * flops_per_token(few, 16) and many.stack.refinement.threshold == 0.99
+    )

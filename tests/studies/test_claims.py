@@ -17,6 +17,7 @@ HIGH, LOW, UNSURE = [2.0, 2.1, 2.2], [0.1, 0.2, 0.3], [0.0, 1.1, 2.2]
         (HIGH, LOW, "holds"),
         (HIGH, HIGH, "explained by the control"),
         (HIGH, UNSURE, "inconclusive"),
+        (HIGH, [math.nan] * 3, "inconclusive"),
         (HIGH, [], "inconclusive"),
         (LOW, HIGH, "does not hold at this scale"),
         (UNSURE, None, "inconclusive"),

@@ -130,3 +130,12 @@ def test_equal_parameters_finds_the_nearest_width(text):
         best,
         counts[best],
     )
+
+
+def test_an_added_twin_takes_its_variants_scale(text):
+    variants = {"geometric": {"d_model": 8, "steps": 3}, "wider": {"variant": "geometric", "steps": 2}}
+    table = archlab.compare(variants, text, 2, **FAST).table.set_index("variant")
+    for label in variants:
+        assert table.loc[label, ["d_model", "steps"]].equals(
+            table.loc[table.twin[label], ["d_model", "steps"]]
+        )

@@ -136,6 +136,8 @@ def test_annotating_changes_two_columns_and_needs_no_trees(parser, save):
     source = "# only a comment\n\n" + ODD + GOOD
     annotated = archlab.annotate(parser, save(blanked(source)))
     assert blanked(annotated) == blanked(source) and annotated == archlab.annotate(parser, save(source))
+    archlab.annotate(parser, save(source.replace("\t0\troot", "\t-1\troot")), packed := save("", "out.gz"))
+    assert gzip.decompress(packed.read_bytes()).decode() == annotated
     for sentence in read_conllu(save(annotated), True):  # which refuses anything but a tree with one root
         assert all((word[6] == "0") == (word[7] == "root") for word in sentence.words)
 
@@ -211,7 +213,7 @@ def test_the_ways_to_give_splits_and_shared_sentences(save, tmp_path):
 def test_tags_are_used_only_when_asked_for_and_present(parser, save):
     bare = save("".join(GOOD.replace(tag, "_").replace(other, "_") for tag, other in [("NOUN", "VERB")] * 4))
     with pytest.warns(ArchlabWarning, match="has none"):
-        archlab.annotate(parser, bare)
+        assert not archlab.score_parser(parser, bare)["gold_tags"]
     assert not archlab.train_parser(bare, **SMALL | {"steps": 2}).evaluate()["gold_tags"]
     blind, text = archlab.train_parser("generated", tags=False, **SMALL), generated_conllu(9)
     assert archlab.score_parser(blind, save(text)) == archlab.score_parser(
@@ -240,6 +242,10 @@ def test_mistakes(parser, save, text):
             lambda: archlab.annotate(archlab.train(corpus=text, **SMALL | {"steps": 1}), source),
             "not a parser",
         ),
+        (lambda: archlab.annotate(parser, source, source.parent), "no plain file"),
+        (lambda: archlab.annotate(parser, GOOD), "not its text"),
+        (lambda: archlab.train_parser({"train": [source]}), "not a list"),
+        (lambda: archlab.train_parser(load_treebank("generated"), tags=False), "loaded with its tags"),
         (lambda: parser.generate("the"), "is a parser"),
         (lambda: archlab.train_parser(source), "too few"),
         (lambda: archlab.train_parser("generate"), "did you mean 'generated'"),

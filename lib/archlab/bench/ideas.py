@@ -40,7 +40,6 @@ def feedback(scale: Scale) -> pd.DataFrame:
                 **{"variant": label} | changes,
                 corpus=scale.characters,
                 n_layers=depth,
-                diagnostics_every=None,
             )
             for label, changes in entrants.items()
         )

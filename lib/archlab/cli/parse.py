@@ -24,7 +24,7 @@ def parse() -> None:
 @click.option("--dev", help="A validation file, if TREEBANK is the training file.")
 @click.option("--test", help="A test file, likewise.")
 @click.option("--encoder", type=click.Choice(["bilstm", "transformer", "poh"]), help="bilstm if unset.")
-@click.option("--epochs", type=float, help="Passes over the training data, 10 if unset; --steps replaces it.")
+@click.option("--epochs", type=float, help="10 if unset, and at least 100 steps; --steps replaces it.")
 @_punctuation
 @json_flag
 def train(

@@ -1,5 +1,6 @@
 """CoNLL-U in and out. Lines are kept as they came, so that annotating changes two columns and no more."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from archlab.errors import ArchlabError
 
 FORM, UPOS, XPOS, FEATS, HEAD, DEPREL = 1, 3, 4, 5, 6, 7
 MAX_WORDS = 5000  # in a sentence; time and memory grow with its square
+_LONGEST_NAME = 215  # bytes; a draft's name is 38 longer, and file systems allow 255
 MAX_BYTES = 1 << 30
 _NUMBER, _NOT_A_WORD = re.compile("[0-9]{1,9}"), re.compile("[0-9]+[-.][0-9]+")
 
@@ -38,6 +40,15 @@ class Sentence:
         return "\n".join(lines) + "\n\n"
 
 
+def conllu_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArchlabError(f"give the path of one CoNLL-U file, not a {type(path).__name__}")
+    found = Path(path).expanduser().absolute()
+    if "\n" in str(found) or any(len(os.fsencode(part)) > _LONGEST_NAME for part in found.parts):
+        raise ArchlabError(f"{str(path)[:40]!r}... is not a usable path; give a file's name, not its text")
+    return found
+
+
 def read_conllu(path: Path, trees: bool, encoding: str | None = None) -> list[Sentence]:
     """With `trees`, every sentence must have a valid one. A block of comments alone has no words."""
     if not path.is_file():
@@ -60,7 +71,7 @@ def parse_conllu(text: str, name: str, trees: bool) -> Iterator[Sentence]:
     for number, line in enumerate([*text.split("\n"), ""], 1):
         line = line.lstrip("\ufeff ")  # files that were joined keep their byte-order marks
         if not line.strip():
-            if problem := _tree_problem(sentence, trees):
+            if trees and (problem := _tree_problem(sentence)):
                 raise fault(sentence.first_line + sentence.places[problem[0]], problem[1])
             if sentence.lines:
                 yield sentence
@@ -86,15 +97,13 @@ def parse_conllu(text: str, name: str, trees: bool) -> Iterator[Sentence]:
         sentence.lines.append("\t".join(columns))
 
 
-def _tree_problem(sentence: Sentence, needed: bool) -> tuple[int, str] | None:
+def _tree_problem(sentence: Sentence) -> tuple[int, str] | None:
     """The index of the word at fault, and the fault."""
     for index, (head, label) in enumerate(word[HEAD : DEPREL + 1] for word in sentence.words):
-        if needed and "_" in (head, label):
+        if "_" in (head, label):
             return index, "training and scoring need a HEAD and a DEPREL for each word, and this has _"
-        if head != "_" and not (_NUMBER.fullmatch(head) and int(head) <= len(sentence.words)):
+        if not (_NUMBER.fullmatch(head) and int(head) <= len(sentence.words)):
             return index, f"the HEAD {head[:20]!r} should be a number from 0 to {len(sentence.words)}"
-    if not needed:
-        return None
     heads, rooted = [0, *sentence.heads], {0}
     if len(roots := [word for word, head in enumerate(heads) if head == 0]) > 2:
         return roots[2] - 1, "this is the sentence's second root"

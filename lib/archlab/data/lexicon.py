@@ -18,6 +18,7 @@ from archlab.data.generated import IGNORED
 # Each field of a word, and how often training hides it so that unseen values are no surprise.
 FORM_FIELDS = {"word": 0.3, "prefix": 0.3, "suffix": 0.3, "ending": 0.1, "shape": 0.1}
 TAG_FIELDS = {"upos": 0.05, "xpos": 0.1, "feats": 0.1}
+_TAG_COLUMNS = {"UPOS": UPOS, "XPOS": XPOS, "FEATS": FEATS}
 _SEEN = 2  # times, for a value to get an embedding of its own
 
 
@@ -73,7 +74,7 @@ class Lexicon:
     @classmethod
     def fit(cls, sentences: Sequence[Sentence], tags: bool) -> Self:
         words = [word for sentence in sentences for word in sentence.words]
-        tags = tags and any(word[column] != "_" for word in words for column in (UPOS, XPOS, FEATS))
+        tags = tags and cls.any_tags(sentences)
         counts = map(Counter, zip(*(_fields(word, tags) for word in words), strict=True))
         return cls(
             {
@@ -87,6 +88,19 @@ class Lexicon:
                 "sentences": sorted(set(map(_fingerprint, sentences))),
             }
         )
+
+    @staticmethod
+    def any_tags(sentences: Sequence[Sentence]) -> bool:
+        return any(word[c] != "_" for s in sentences for word in s.words for c in _TAG_COLUMNS.values())
+
+    def lacking(self, sentences: Sequence[Sentence]) -> list[str]:
+        """The tag columns that training had and these sentences leave empty."""
+        learned = zip(_TAG_COLUMNS.items(), self.state["values"][len(FORM_FIELDS) :], strict=False)
+        return [
+            name
+            for (name, column), values in learned
+            if set(values) - {"_"} and all(word[column] == "_" for s in sentences for word in s.words)
+        ]
 
     def to_json(self) -> bytes:
         return json.dumps({"kind": self.kind, "state": self.state}).encode()

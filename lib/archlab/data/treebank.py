@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from archlab.data import catalogue
-from archlab.data.conllu import Sentence, parse_conllu, read_conllu
+from archlab.data.conllu import Sentence, conllu_path, parse_conllu, read_conllu
 from archlab.data.grammar import generated_conllu
 from archlab.data.lexicon import Lexicon, Trees
 from archlab.data.sources import SPLITS, split_of
@@ -88,13 +88,17 @@ def _own_files(source: TreebankLike) -> tuple[str, dict[str, Path]]:
     if isinstance(source, Mapping):
         if stray := [key for key in source if not split_of(str(key))]:
             raise unknown("split", stray[0], SPLITS)
-        files = {split_of(key): Path(path).expanduser().absolute() for key, path in source.items() if path}
+        files = {split_of(key): conllu_path(path) for key, path in source.items() if path}
         if "train" not in files:
             raise ArchlabError("a treebank needs a train file")
+        if not files["train"].is_file():
+            raise ArchlabError(
+                f"with a dev or test file, train must be a file too, and {files['train']} is not"
+            )
         return files["train"].name, {split: files[split] for split in SPLITS if split in files}
     if not isinstance(source, str | os.PathLike):
         raise ArchlabError(f"a treebank is a name, a path or {{split: path}}, not a {type(source).__name__}")
-    path = Path(source).expanduser().absolute()
+    path = conllu_path(source)
     if not path.exists() and not path.suffix and len(Path(source).parts) == 1:
         raise unknown("treebank", str(source), [GENERATED, *catalogue.TREEBANKS])
     if not path.is_dir():

@@ -60,9 +60,14 @@ def circuit_spectra(model: LanguageModel, times: Iterable[float]) -> pd.DataFram
 def lyapunov_exponents(jacobians: Tensor, dt: float) -> Tensor:
     """J [steps, ..., D, D] of dx/dt -> rates [..., D] at which Euler steps stretch space, largest first."""
     identity = torch.eye(jacobians.shape[-1], dtype=torch.float64)
-    frame, growth = identity, 0 * identity[0]
-    for jacobian in jacobians.cpu().double():
-        frame, stretch = torch.linalg.qr((identity + dt * jacobian) @ frame)
+    moves, whole = identity + dt * jacobians.cpu().double(), identity
+    for move in moves:
+        whole = move @ whole
+        whole = whole / torch.linalg.matrix_norm(whole, keepdim=True)
+    # A few steps are too few for a frame to find the directions that stretch most, so it starts on them.
+    frame, growth = torch.linalg.svd(whole).Vh.mT, 0 * identity[0]
+    for move in moves:
+        frame, stretch = torch.linalg.qr(move @ frame)
         growth = growth + stretch.diagonal(dim1=-2, dim2=-1).abs().log()
     return (growth / (dt * len(jacobians))).sort(descending=True).values
 
@@ -93,10 +98,10 @@ def token_sensitivity(model: LanguageModel, ids: Tensor) -> Tensor:
 
 def with_steps(model: LanguageModel, n_steps: int) -> LanguageModel:
     """A copy that crosses the same span of time in another number of steps."""
-    if not isinstance(n_steps, int) or n_steps < 1:
+    if not hasattr(n_steps, "__index__") or n_steps < 1:
         raise ArchlabError(f"n_steps={n_steps!r}: should be a positive whole number")
     other: Any = private_copy(model)
-    _shared(other).n_steps = n_steps
+    _shared(other).n_steps = int(n_steps)
     return other
 
 

@@ -16,7 +16,11 @@ FLAT_WITHIN = 0.1  # the published boundary, in κ
 
 
 def kind(curvature: pd.Series) -> pd.Series:
-    return (1 * (curvature >= -FLAT_WITHIN) + (curvature > FLAT_WITHIN)).map(KINDS.__getitem__)
+    return (
+        (1 * (curvature >= -FLAT_WITHIN) + (curvature > FLAT_WITHIN))
+        .map(KINDS.__getitem__)
+        .where(curvature.notna())
+    )
 
 
 def _calls(model: LanguageModel, ids: Tensor) -> list:

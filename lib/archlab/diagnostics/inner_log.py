@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO, Any, Self
@@ -48,6 +49,8 @@ class InnerLoopLogger:
     def log(self, row: InnerStepRow) -> None:
         if self._file is None:
             raise ArchlabError("the log is not open; use `with InnerLoopLogger(path) as logger:`")
+        if not isinstance(row, InnerStepRow):
+            raise ArchlabError(f"log takes an InnerStepRow, not a {type(row).__name__}")
         values = (getattr(row, field.name) for field in fields(InnerStepRow))
         cells = [value.item() if isinstance(value, Tensor) else as_text(value) for value in values]
         csv.writer(self._file, lineterminator="\n").writerow(cells)
@@ -58,6 +61,7 @@ class InnerLoopLogger:
         self._file = None
 
 
-def grad_global_norm(model: nn.Module) -> float:
-    """The L2 norm of all of a model's gradients together; 0 if it has none."""
-    return float(nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
+def grad_global_norm(model: nn.Module | Iterable[Tensor]) -> float:
+    """The L2 norm of all the gradients of a model, or of some parameters; 0 if there are none."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else model
+    return float(nn.utils.get_total_norm([p.grad.to_dense() for p in parameters if p.grad is not None]))

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from archlab.training.fast import computing
 
 # Changes are relative to the spread of the logits. Rounding stays under these in each type.
 _ROUNDING = {"fp64": 1e-9, "fp32": 1e-4, "bf16": 0.25}
+M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _same_randomness(seed: int, device: torch.device) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def private_copy(model: nn.Module) -> nn.Module:
+def private_copy(model: M) -> M:
     # deepcopy refuses tensors that are part of a graph, such as an attention map kept for plotting.
     held = (value for layer in model.modules() for value in (*vars(layer).values(), *layer._buffers.values()))
     memo = {

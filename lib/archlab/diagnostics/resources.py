@@ -49,7 +49,7 @@ def measured_device(name: str) -> str:
 
 def training_memory(variant: str, corpus: CorpusLike = "embedded", **settings: Any) -> float:
     """Peak MiB over building a model and two steps: weights, gradients, optimizer, activations, feedback."""
-    job = Job.read(variant, corpus, settings)
+    job = Job.read(variant, corpus, settings).but(diagnostics_every=None)  # which only some rules pay for
     job = job.settled([hardware.survey(measured_device(job.settings.device))])
 
     def two_steps() -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from IPython.display import HTML, Markdown, display
 from matplotlib.figure import Figure
 
+from archlab.display.findings import readable
 from archlab.display.theme import captioned, png
 from archlab.errors import unknown, warn
 from archlab.files import as_text, workbook_root, write_atomically
@@ -23,30 +24,8 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def _claims_html(table: pd.DataFrame) -> str:
-    def figure(row: Any, of: str) -> str:
-        mean, low, high = (row[of + part] for part in ("measured", "low", "high"))
-        return (
-            "" if pd.isna(mean) else f"{mean:.3g}" + ("" if pd.isna(low) else f" ({low:.3g} to {high:.3g})")
-        )
-
-    rows = [
-        {
-            "claim": row["statement"],
-            "test": f"{row['test']}: {row['side']} {row['threshold']:g}",
-            "measured (interval)": figure(row, ""),
-            "control": f"{row['control']}: {figure(row, 'control_')}" if row["control"] else "",
-            "scale": row["scale"],
-            "outcome": row["outcome"],
-        }
-        for row in table.astype({"control": object, "scale": object})
-        .fillna({"control": "", "scale": ""})
-        .to_dict("records")
-    ]
-    return (
-        pd.DataFrame(rows)
-        .to_html(index=False, justify="left")
-        .replace("<td>", '<td style="text-align: left">')
-    )
+    cells = readable(table).to_html(index=False, justify="left")
+    return cells.replace("<td>", '<td style="text-align: left">')
 
 
 class Page:

@@ -11,6 +11,7 @@ from typing import Any
 
 import nbformat
 
+from archlab.display.findings import findings_page
 from archlab.errors import ArchlabError, unknown
 from archlab.files import data_dir, runs_dir, workbook_root, write_atomically, writing_to
 
@@ -102,6 +103,8 @@ def run_notebooks(
         notebook = _execute(path, executed, {} if refresh else given)
         if refresh:
             _store_outputs(notebook, path)
+        if profile == "reference" and (findings := root() / "docs" / "findings.md").exists():
+            write_atomically(findings, findings_page(folder.parent).encode())
         yield folder
 
 

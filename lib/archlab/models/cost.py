@@ -1,11 +1,14 @@
 """What a model costs: parameters, and floating-point operations as torch counts them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from archlab.models.depth.refinement import Refinement
 from archlab.models.modes import evaluating
 
 
@@ -13,10 +16,19 @@ def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
+@contextmanager
+def _never_halting(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for loop in (layer for layer in model.modules() if isinstance(layer, Refinement)):
+            stack.callback(setattr, loop, "threshold", loop.threshold)
+            loop.threshold = math.inf
+        yield
+
+
 def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     """Forward FLOPs per token under each module's name ("" is the whole), at length `seq_len`.
 
-    Matrix products only, 2 for a multiply-add, and attention counts its whole T x T square.
+    Matrix products only, 2 for a multiply-add, and attention counts its whole T x T square. No token halts.
     """
     from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
@@ -34,6 +46,7 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     with (
         torch.no_grad(),
         evaluating(model),
+        _never_halting(model),
         FlopCounterMode(display=False, custom_mapping=formulas) as counter,
     ):
         model(ids)

@@ -3,10 +3,10 @@
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor, nn
 
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, warn
 from archlab.models.attention.layer import make_router
 from archlab.models.attention.masks import Mask
 from archlab.models.attention.routing import HeadRouter
@@ -22,6 +22,8 @@ _HIDING = -1e4  # an additive mask at or under this hides a key
 
 class PoHConfig(Options):
     """Defaults are the published ones. `d_ff` is 4 * d_model unless given."""
+
+    model_config = ConfigDict(frozen=False)
 
     d_model: int = Field(512, ge=1)
     n_heads: int = Field(8, ge=1)
@@ -46,6 +48,9 @@ class PoHConfig(Options):
         except ValidationError as error:
             raise explained(error) from None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, getattr(PoHConfig(**self.model_dump() | {name: value}), name))
+
     @model_validator(mode="after")
     def _builds(self) -> Self:
         self.block_settings()
@@ -54,10 +59,16 @@ class PoHConfig(Options):
     def block_settings(self) -> ModelConfig:
         same = self.model_dump(include={"d_model", "n_heads", "d_ff", "dropout", "max_seq_len"})
         same |= self.model_dump(include={"route_topk", "route_temp"})
-        renamed = {"routing": self.route_mode, "norm_position": self.norm_type}
+        renamed: dict[str, str] = {"routing": self.route_mode, "norm_position": self.norm_type}
         renamed |= {"positions": "rotary" if self.pos_encoding == "rotary" else "none"}
         others = {"attention_dropout": self.dropout, "ff_bias": not self.param_match_baseline}
         return ModelConfig.read(same | renamed | others | {"norm": "layer", "activation": "relu"})
+
+
+def _own_copy(cfg: PoHConfig) -> PoHConfig:
+    if not isinstance(cfg, PoHConfig):
+        raise ArchlabError(f"cfg should be a PoHConfig, not a {type(cfg).__name__}")
+    return cfg.model_copy()
 
 
 def _read_masks(x: Tensor, cfg: PoHConfig, mask: Tensor | None, padding: Tensor | None, causal: Any) -> Mask:
@@ -88,17 +99,27 @@ class PoHBlock(nn.Module):
 
     def __init__(self, cfg: PoHConfig, router: HeadRouter | None = None) -> None:
         super().__init__()
-        self.cfg, self.block = cfg, Block(cfg.block_settings(), router)
+        self.cfg = _own_copy(cfg)
+        if router and (router.hidden.in_features, router.score.out_features) != (cfg.d_model, cfg.n_heads):
+            raise ArchlabError(f"the router should be for d_model={cfg.d_model} and n_heads={cfg.n_heads}")
+        self.block = Block(cfg.block_settings(), router)
 
     def forward(
         self,
         src: Tensor,
-        src_mask: Tensor | None = None,
+        src_mask: Tensor | Mask | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
+        cache: Cache | Awake | None = None,
     ) -> Tensor:
         """[B, T, D] -> [B, T, D]."""
-        return self.block(src, _read_masks(src, self.cfg, src_mask, src_key_padding_mask, is_causal))
+        if not isinstance(src_mask, Mask):  # a stack has read its masks already
+            src_mask = _read_masks(src, self.cfg, src_mask, src_key_padding_mask, is_causal)
+        return self.block(src, src_mask, cache)
+
+
+class _Depth(Options):
+    depth: int = Field(ge=1, le=1024)
 
 
 class PoHStack(nn.Module):
@@ -106,11 +127,9 @@ class PoHStack(nn.Module):
 
     def __init__(self, cfg: PoHConfig, depth: int) -> None:
         super().__init__()
-        if not isinstance(cfg, PoHConfig):
-            raise ArchlabError(f"cfg should be a PoHConfig, not a {type(cfg).__name__}")
-        if not isinstance(depth, int) or depth < 1:
-            raise ArchlabError(f"depth={depth!r}: should be a positive whole number")
-        self.cfg, router = cfg, make_router(cfg.block_settings()) if cfg.share_router else None
+        depth = _Depth.read({"depth": depth}).depth
+        self.cfg = _own_copy(cfg)
+        router: HeadRouter | None = make_router(cfg.block_settings()) if cfg.share_router else None
         self.blocks = nn.ModuleList(PoHBlock(cfg, router) for _ in range(depth))
         self.positions = None
         if cfg.pos_encoding == "absolute":
@@ -125,7 +144,7 @@ class PoHStack(nn.Module):
 
     def once(self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None) -> Tensor:
         for layer in self.blocks:
-            x = layer.get_submodule("block")(x, mask, cache)
+            x = layer(x, mask, cache=cache)
         return x
 
     def forward(
@@ -174,6 +193,8 @@ class IterRefiner(nn.Module):
             }
         )
         halting = cfg.act_halting if act is None else bool(act)
+        if halting and asked.max_inner_iters == 1:
+            warn("halting chooses among passes, so it does nothing with max_inner_iters=1")
         self.stack = stack
         self.loop = Refinement(
             cfg.d_model, asked.max_inner_iters, alpha, halting, asked.threshold, asked.penalty

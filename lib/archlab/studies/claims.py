@@ -51,7 +51,8 @@ class Claim:
             {True: HOLDS, False: FAILS, None: INCONCLUSIVE}[self._met(ours, level)] if len(ours) else NOT_RUN
         )
         if outcome == HOLDS and self.control:
-            outcome = {True: EXPLAINED, False: HOLDS, None: INCONCLUSIVE}[self._met(theirs, level)]
+            met = self._met(theirs, level) if np.isfinite(theirs).all() else None
+            outcome = {True: EXPLAINED, False: HOLDS, None: INCONCLUSIVE}[met]
         row = asdict(self)
         for prefix, sample in (("", ours), ("control_", theirs)):
             mean, _, half = interval(sample[np.isfinite(sample)], level)

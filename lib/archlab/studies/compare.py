@@ -28,6 +28,19 @@ if TYPE_CHECKING:
 
 CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
 _AUDIT_VOCABULARY, _MAX_SEEDS = 256, 10_000
+_FITTED = {"steps": None, "time": "steps", "parameters": "d_model"}  # the setting that each budget chooses
+# A twin that compare adds follows its variant in these.
+_SCALE = (
+    "size",
+    "d_model",
+    "n_heads",
+    "n_layers",
+    "d_ff",
+    "max_seq_len",
+    "steps",
+    "batch_size",
+    "grad_accum",
+)
 _AUDITOR = digest("diagnostics/*.py")
 
 
@@ -143,8 +156,8 @@ def compare(
     With `equal="time"`, `steps` is the control's, and the others get as many as take the same time.
     With `equal="parameters"`, `d_model` is the control's, and the others get the nearest in parameters.
     """
-    if equal not in ("steps", "time", "parameters"):
-        raise unknown("budget", equal, ("steps", "time", "parameters"))
+    if equal not in _FITTED:
+        raise unknown("budget", equal, _FITTED)
     rule = Rule.read({"margin": margin, "level": level})
     specs, seed_list = _read_variants(variants), _read_seeds(seeds)
     first = next(iter(specs), "")
@@ -161,8 +174,9 @@ def compare(
         raise ArchlabError("losses per token compare only under one tokenizer; give all variants the same")
     if tune and (own := [label for label, spec in specs.items() if "lr" in spec]):
         raise ArchlabError(f"{own[0]} sets its own lr, which tuning would replace; pass tune=False")
-    if equal == "time" and (own := [k for k, spec in specs.items() if "steps" in spec and k != baseline]):
-        raise ArchlabError(f"{own[0]} sets its own steps, which equal='time' would replace")
+    fitted = _FITTED[equal]
+    if own := [label for label, spec in specs.items() if fitted in spec and label != baseline]:
+        raise ArchlabError(f"{own[0]} sets its own {fitted}, which equal={equal!r} would replace")
     if equal == "parameters":
         jobs = budgets.equal_parameters(jobs, baseline)
     audits = {
@@ -204,12 +218,13 @@ def _with_twins(
     specs: dict[str, Mapping[str, Any]], shared: Mapping[str, Any]
 ) -> tuple[dict[str, Mapping[str, Any]], dict[str, str]]:
     """The specs with any missing twins, and the label of each variant's twin."""
-    twins, specs = {}, dict(specs)
-    for label, spec in list(specs.items()):
+    twins, listed, specs = {}, specs, dict(specs)
+    for label, spec in listed.items():
         if twin := TWINS.get(str(spec.get("variant", shared.get("variant")))):
-            same = (other for other, its in specs.items() if other == twin or dict(its) == {"variant": twin})
-            twins[label] = next(same, twin)
-            specs.setdefault(twins[label], {"variant": twin})
+            wanted = {"variant": twin} | {name: spec[name] for name in _SCALE if name in spec}
+            same = [other for other, its in specs.items() if dict(its) == wanted] + [twin] * (twin in listed)
+            twins[label] = same[0] if same else f"{twin} for {label}" if twin in specs else twin
+            specs.setdefault(twins[label], wanted)
     for label in set(twins.values()):
         # A shared setting of the idea itself, such as n_features, is not the twin's to take or warn of.
         spec = dict(specs[label])

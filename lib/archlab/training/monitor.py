@@ -17,6 +17,7 @@ from archlab.training.penalties import violations
 from archlab.training.rules import Batch, Blockwise, Rule
 
 _WRITTEN_WEIGHTS = 1 << 16  # written-out attention weights of one layer, which limits the rows used
+_LONGEST = 256  # tokens of a row, or measuring would make linear attention quadratic
 
 
 @torch.no_grad()
@@ -31,10 +32,11 @@ def ortho_violation(model: Any) -> dict[str, float]:
 @torch.no_grad()
 def kernels(model: Any, ids: Tensor) -> dict[str, float]:
     """On ids [B, T]: the geometry of each curved head, or else each layer's `fidelity`, a mean over heads."""
+    ids = ids[:, :_LONGEST]
     rows = max(1, _WRITTEN_WEIGHTS // (model.config.n_heads * ids.shape[1] ** 2))
     with kernel_calls(model) as calls:
         model.features(ids[:rows])
-    row = {}
+    row: dict[str, float] = {}
     for layer, (kernel, q, k, v, mask) in enumerate(calls):
         if isinstance(kernel, GeometricKernel):
             for name, heads in kernel.describe(q, k, mask).items():
@@ -48,12 +50,12 @@ def kernels(model: Any, ids: Tensor) -> dict[str, float]:
 def inner_loop(model: Any, batch: Batch) -> dict[str, float]:
     """α, and for each pass from 0 its statistics and the `inner_loss` if it had been the last."""
     with traced(model) as passes:
-        model.features(batch[0])
+        model.features(batch[0][:, :_LONGEST])
     alpha = model.stack.refinement.alpha
     row = {} if alpha is None else {"alpha": float(alpha)}
     for stats in passes:
         logits, index = model.head(model.norm(stats.pop("output"))), stats.pop("inner_step") - 1
-        stats["inner_loss"] = float(F.cross_entropy(logits.flatten(0, 1), batch[1].flatten()))
+        stats["inner_loss"] = float(F.cross_entropy(logits.flatten(0, 1), batch[1][:, :_LONGEST].flatten()))
         row |= {f"{name}/{index}": value for name, value in stats.items() if not math.isnan(value)}
     return row
 

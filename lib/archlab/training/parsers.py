@@ -1,14 +1,15 @@
 """Training a parser, scoring it on a file, and annotating one."""
 
+import gzip
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from archlab.data.conllu import UPOS, XPOS, Sentence, read_conllu
+from archlab.data.conllu import Sentence, conllu_path, read_conllu
+from archlab.data.lexicon import Lexicon
 from archlab.data.treebank import GENERATED, PathLike, Treebank, TreebankLike
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import write_atomically
@@ -17,7 +18,7 @@ from archlab.training.hardware import pick_device, within_memory
 from archlab.training.parsing import ParsingTask, predict, score_trees
 from archlab.training.runs import Run, load_run
 from archlab.training.train import Job, train
-from archlab.training.variants import PARSERS
+from archlab.training.variants import PARSERS, SIZES
 
 _FEWEST_STEPS = 100  # so that a treebank of a few sentences is still learned
 
@@ -35,6 +36,10 @@ def parser_settings(
     if settings.get("task", "parse") != "parse":
         raise ArchlabError(f"a parser's task is 'parse', not {settings['task']!r}")
     epochs, chosen = _Request.read({"epochs": epochs}).epochs, PARSERS[encoder] | settings
+    if "size" in settings:  # which stands in for the recipe's own shape
+        chosen = {
+            name: value for name, value in chosen.items() if name in settings or name not in SIZES["tiny"]
+        }
     job = Job.read(chosen["variant"], treebank, {name: chosen[name] for name in chosen.keys() - {"variant"}})
     assert isinstance(job.corpus, Treebank)
     steps = max(_FEWEST_STEPS, math.ceil(epochs * ParsingTask(job.corpus, job.settings).batches_per_epoch))
@@ -65,13 +70,11 @@ def _ready(
         raise ArchlabError(f"run {run.id} is not a parser; `archlab parse train` makes one")
     if run.status == "diverged":
         raise ArchlabError(f"run {run.id} {run.problem}")
-    if not isinstance(path, str | os.PathLike):
-        raise ArchlabError(f"give the path of a CoNLL-U file, not a {type(path).__name__}")
-    sentences = read_conllu(Path(path).expanduser(), trees, encoding)
-    if run.tokenizer.tags and all(word[UPOS] == word[XPOS] == "_" for s in sentences for word in s.words):
+    sentences = read_conllu(conllu_path(path), trees, encoding)
+    if lacking := run.tokenizer.lacking(sentences):
         warn(
-            f"run {run.id} learned from tags and {Path(path).name} has none, so it will parse badly; "
-            "train with tags=False"
+            f"run {run.id} learned from {' and '.join(lacking)}, and {Path(path).name} has none, so it will "
+            "parse worse; train on files with the same columns, or with tags=False"
         )
     return run, sentences
 
@@ -80,7 +83,10 @@ def score_parser(run: Run | PathLike, gold: PathLike, encoding: str | None = Non
     """What `run.evaluate` gives, on any CoNLL-U file that has trees."""
     run, sentences = _ready(run, gold, True, encoding)
     with within_memory(0, pick_device("cpu")):
-        return score_trees(run.model, run.tokenizer, run.tokenizer.encode([s for s in sentences if s.words]))
+        scores = score_trees(
+            run.model, run.tokenizer, run.tokenizer.encode([s for s in sentences if s.words])
+        )
+    return scores | {"gold_tags": run.tokenizer.tags and Lexicon.any_tags(sentences)}
 
 
 def annotate(
@@ -88,11 +94,9 @@ def annotate(
 ) -> str:
     """CoNLL-U `source` with the parser's HEAD and DEPREL, and all else as it was. Saved to any `target`."""
     run, sentences = _ready(run, source, False, encoding)
-    path = None if target is None else Path(target).expanduser()
-    if path and path.exists() and (path.is_dir() or path.samefile(Path(source).expanduser())):
-        raise ArchlabError(
-            f"{path} is {'a folder' if path.is_dir() else 'the input'}; name a new file to write"
-        )
+    path = None if target is None else conllu_path(target)
+    if path and path.exists() and (not path.is_file() or path.samefile(conllu_path(source))):
+        raise ArchlabError(f"{path} is {'the input' if path.is_file() else 'no plain file'}; name a new file")
     with within_memory(0, pick_device("cpu")):
         trees = run.tokenizer.encode([s for s in sentences if s.words], trees=False)
         heads, labels, _ = predict(run.model, run.tokenizer, trees)
@@ -101,7 +105,8 @@ def annotate(
         words = slice(start, start := start + len(sentence.words))
         pieces.append(sentence.text(heads[words].tolist(), labels[words].tolist()))
     if path:
-        write_atomically(path, "".join(pieces).encode())
+        content = "".join(pieces).encode()
+        write_atomically(path, gzip.compress(content) if path.suffix == ".gz" else content)
     return "".join(pieces)
 
 

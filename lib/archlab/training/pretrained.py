@@ -53,6 +53,8 @@ def load_pretrained(name: Name, **settings: Any) -> LanguageModel:
         raise ArchlabError(
             f"a checkpoint's weights leave only these settings free: {', '.join(_FREE)}; not {min(stray)}"
         )
+    if settings.get("attention") == "geometric":
+        raise ArchlabError("a checkpoint has no curvatures, so its kernel can be only softmax or favor")
     config = _FIRST_GPT2 | _read_json(_file(name, "config.json"))
     if (kind := config.get("model_type")) != "gpt2":
         raise ArchlabError(f"{name} has model_type {kind!r}, and load_pretrained reads only 'gpt2'")

@@ -115,6 +115,8 @@ class Settings(DataConfig, ModelConfig):
             raise ValueError(
                 "pure feedback reaches only linear layers, not a state space's rates; use hybrid"
             )
+        if self.learning_rule == "pure" and self.routing in ("soft", "topk"):
+            raise ValueError("pure feedback has no error for a router's layers; use hybrid")
         if self.ortho_lambda and self.depth == "ode":
             raise ValueError(
                 "the penalty needs one W_Q and W_K a layer, and depth='ode' generates them from t"

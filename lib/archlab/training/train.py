@@ -52,6 +52,8 @@ class Job:
             )
         if settings.task in ("recall", "sort") and corpus != "embedded":
             raise ArchlabError(f"task={settings.task!r} generates its own tokens, so it takes no corpus")
+        if isinstance(corpus, Treebank) and corpus.tokenizer.tags and not settings.tags:
+            raise ArchlabError("this treebank was loaded with its tags; to drop them, pass its name or path")
         kind = Treebank if settings.task == "parse" else Corpus
         data: Any = corpus if isinstance(corpus, kind) else load_data(corpus, settings)
         make_task(data, settings)  # refuses a corpus that is too small, before anything is stored

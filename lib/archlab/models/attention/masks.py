@@ -20,8 +20,8 @@ class Mask:
 
     def __post_init__(self) -> None:
         for part in (self.padding, self.custom):
-            if part is not None and part.dtype != torch.bool:
-                raise ArchlabError(f"a mask must be boolean, with True = hidden, not {part.dtype}")
+            if part is not None and (kind := getattr(part, "dtype", type(part).__name__)) != torch.bool:
+                raise ArchlabError(f"a mask must be boolean, in a tensor with True = hidden, not {kind}")
 
     def hidden_keys(self, k: Tensor) -> Tensor | None:
         """The padding, as booleans that broadcast against k [B, H, S, Dh]."""

@@ -61,13 +61,15 @@ class Refinement(nn.Module):
 
     def _halting_odds(self, x: Tensor) -> Tensor:
         """[N, D] -> [N]. The scale keeps one optimizer step from deciding for every token at once."""
+        assert self.halt_weight is not None and self.halt_bias is not None
         score = (F.rms_norm(x, x.shape[-1:], eps=EPS) * self.halt_weight).sum(-1) * x.shape[-1] ** -0.5
         return (score + self.halt_bias).sigmoid()
 
     def _until_halted(self, stack: Pass, x: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
         shape, awake = x.shape, Awake(x.shape[0], x.shape[1], cache)
         padding = None if mask.padding is None else mask.padding[:, -shape[1] :].expand(shape[:2]).flatten()
-        x = x.flatten(0, 1)  # from here on, of the tokens that are awake
+        # From here on, of the tokens that are awake. Under autocast, shares need more digits than bf16's.
+        x = x.flatten(0, 1).to(next(self.parameters()).dtype)
         rows, left = torch.arange(len(x), device=x.device), torch.ones_like(x[:, 0])
         output, steps, remainder, shares = torch.zeros_like(x), torch.zeros_like(rows), 0 * left, []
         for number in range(1, self.iterations + 1):

@@ -32,6 +32,7 @@ def traced(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
     refinement = next(layer for layer in model.modules() if isinstance(layer, Refinement))
     passes: list[dict[str, Any]] = []
     asleep: Tensor | None = None
+    began = 0.0
 
     def mean_entropy(weights: list[Tensor]) -> float:
         return float(torch.special.entr(torch.cat(weights).float()).sum(-1).mean()) if weights else torch.nan

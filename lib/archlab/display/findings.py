@@ -1,0 +1,55 @@
+"""Claims as a reader sees them: in a notebook, and together on the findings page."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+_OPENING = """\
+# Findings
+
+Each outcome is computed by a notebook under the `reference` profile, by [one rule](statistics.md#claims),
+and holds for the scale beside it. These models are far smaller, and trained for far less, than those of the
+sources. Brackets are 95% intervals over seeds. `archlab figures --profile reference` writes this page from
+`figures/reference/*/claims.csv`.
+"""
+
+
+def readable(claims: pd.DataFrame) -> pd.DataFrame:
+    """`Claim.assess`'s rows, with each cell in words."""
+
+    def figure(row: Any, of: str) -> str:
+        mean, low, high = (row[of + part] for part in ("measured", "low", "high"))
+        return (
+            "" if pd.isna(mean) else f"{mean:.3g}" + ("" if pd.isna(low) else f" ({low:.3g} to {high:.3g})")
+        )
+
+    blank = dict.fromkeys(("reported", "control", "scale"), "")
+    return pd.DataFrame(
+        {
+            "claim": row["statement"],
+            "source": f"{row['source']}: {row['reported']}" if row["reported"] else row["source"],
+            "test": f"{row['test']}: {row['side']} {row['threshold']:g}",
+            "measured": figure(row, "") + (f"; {row['diverged']} diverged" if row["diverged"] else ""),
+            "control": f"{row['control']}: {figure(row, 'control_')}" if row["control"] else "",
+            "scale": row["scale"],
+            "outcome": row["outcome"],
+        }
+        for row in claims.astype(dict.fromkeys(blank, object)).fillna(blank).to_dict("records")
+    )
+
+
+def findings_page(reference: Path) -> str:
+    def line(cells: Any) -> str:
+        return "| " + " | ".join(re.sub(r"([\\|<*_`\[])", r"\\\1", str(cell)) for cell in cells) + " |\n"
+
+    page = _OPENING
+    for path in sorted(reference.glob("*/claims.csv")):
+        table, name = readable(pd.read_csv(path)), path.parent.name
+        page += f"\n## {name.replace('_', ' ')}\n\n"
+        page += (
+            f"[Notebook](../notebooks/{name}.ipynb), [figures and tables](../figures/reference/{name}).\n\n"
+        )
+        page += "".join(map(line, [table.columns, ["---"] * table.shape[1], *table.to_numpy()]))
+    return page
