@@ -198,7 +198,17 @@ def test_a_store_that_cannot_be_written_is_explained(text, monkeypatch):
 STORED = ROOT / "tests" / "training" / "format_1"
 
 
-@pytest.mark.parametrize("name", ["classic-word", "baseline-bpe", "baseline-unfinished"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "classic-word",
+        "baseline-bpe",
+        "baseline-unfinished",
+        "okadfa-hybrid",
+        "geometric-poh",
+        "time-indexed-ssm",
+    ],
+)
 def test_runs_stored_in_format_1_open_whole_without_their_corpus_or_pickle(monkeypatch, name):
     """These folders were written by release 0.1.0. Never regenerate them; add new ones beside them."""
     monkeypatch.setattr(torch, "load", None)
@@ -210,3 +220,9 @@ def test_runs_stored_in_format_1_open_whole_without_their_corpus_or_pickle(monke
     assert run.generate("the cat", 12, temperature=0) == expected["text"]
     assert run.model(torch.arange(6)[None])[0, -1, :5].tolist() == pytest.approx(expected["logits"], abs=1e-4)
     assert list(run.history.loss) == expected["losses"]
+    assert len(run.feedback) == 3 * (name == "okadfa-hybrid")
+
+
+def test_a_parser_stored_in_format_1_parses_as_it_did():
+    parsed = STORED / "parsed.conllu"
+    assert archlab.annotate(STORED / "parser", parsed) == parsed.read_text("utf-8")

@@ -42,6 +42,8 @@ def heatmaps(
     top = limit or table.value.abs().max() or 1.0
     binary, signed = table.value.isin([0, 1]).all() and not limit, table.value.min() < 0 or limit
     scale = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
+    if not signed and top / 2 < table.value.min() < top:  # from 0, all would be one colour
+        scale["vmin"] = table.value.min()
     if not binary and not signed and (table.value == 0).any():  # "nothing" must not look like "little"
         scale = {"cmap": colormaps["Blues"].with_extremes(under="#c8c8c8"), "vmin": 1e-30}
         value += "\n(grey: exactly 0)"

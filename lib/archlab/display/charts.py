@@ -85,7 +85,7 @@ def _scale(ax: Axes, which: str, column: str, values: pd.Series, log: Sequence[s
         options = {"value": "symlog", "linthresh": least} if values.min() <= 0 else {"value": "log"}
         getattr(ax, f"set_{which}scale")(**options)
         axis.set_major_formatter(
-            FuncFormatter(lambda value, _: f"{value / 1e6:g}M" if value >= 1e5 else f"{value:g}")
+            FuncFormatter(lambda value, _: f"{value / 1e6:g}M" if value >= 1e6 else f"{value:,g}")
         )
         axis.set_minor_formatter(NullFormatter())
         low, high = axis.get_view_interval()
