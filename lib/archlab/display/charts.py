@@ -84,6 +84,8 @@ def _scale(ax: Axes, which: str, column: str, values: pd.Series, log: Sequence[s
         # A 0, such as no penalty at all, gets a place of its own beside the logarithmic part.
         options = {"value": "symlog", "linthresh": least} if values.min() <= 0 else {"value": "log"}
         getattr(ax, f"set_{which}scale")(**options)
+        if values.min() == 0:
+            getattr(ax, f"set_{which}lim")(-0.2 * least, 1.5 * values.max())
         axis.set_major_formatter(
             FuncFormatter(lambda value, _: f"{value / 1e6:g}M" if value >= 1e6 else f"{value:,g}")
         )
