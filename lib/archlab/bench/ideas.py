@@ -14,13 +14,13 @@ def _steps(scale: Scale, entrants: dict[str, dict[str, Any]], **size: Any) -> pd
     """Each entrant's step, and its ratio to the first's. A label is the variant unless one is given."""
     specs = {label: {"variant": label} | size | changes for label, changes in entrants.items()}
     jobs = {label: Job.read(spec.pop("variant"), scale.characters, spec) for label, spec in specs.items()}
-    ms = 1000 * pd.Series(step_seconds(jobs, scale.steps(60)))
+    ms = 1000 * pd.Series(step_seconds(jobs, scale.steps(30)))
     return pd.DataFrame({"entrant": ms.index, "step_ms": ms.array, "time_ratio": (ms / ms.iloc[0]).array})
 
 
 def attention(scale: Scale) -> pd.DataFrame:
     """FAVOR+ beside torch's fused causal attention, forward and backward: H=4, head width 32, M=128."""
-    table = attention_cost([2048, 4096, 8192], repeats=scale.steps(15))
+    table = attention_cost([2048, 4096, 8192], repeats=scale.steps(9))
     fused = table[table.kernel == "fused softmax"].set_index("length").ms
     return table.assign(
         speedup=table.length.map(fused) / table.ms, kib_per_token=1024 * table.mib / table.length
