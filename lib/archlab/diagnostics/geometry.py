@@ -7,7 +7,7 @@ from torch import Tensor
 from archlab.diagnostics.probe import private_copy
 from archlab.errors import ArchlabError
 from archlab.models.attention.geometric import GeometricKernel
-from archlab.models.attention.similarity import kernel_calls
+from archlab.models.attention.similarity import Call, kernel_calls
 from archlab.models.language_model import LanguageModel
 from archlab.models.modes import evaluating
 
@@ -23,7 +23,7 @@ def kind(curvature: pd.Series) -> pd.Series:
     )
 
 
-def _calls(model: LanguageModel, ids: Tensor) -> list:
+def _calls(model: LanguageModel, ids: Tensor) -> list[Call]:
     if model.config.attention != "geometric":
         raise ArchlabError(f"a model with attention={model.config.attention!r} has no curvature")
     with evaluating(model), kernel_calls(model) as calls:

@@ -11,7 +11,7 @@ import torch
 NUMERICS = 1
 # The digest of the released training code; the same test prints it. A release that keeps NUMERICS
 # keeps its users' runs, while someone who edits the model in their checkout gets new ones.
-RELEASED = "e3e0aa5dd706b9cb"
+RELEASED = "c7fbcaf7068efd21"
 
 
 def digest(*patterns: str) -> str:
