@@ -85,7 +85,9 @@ def test_loss_options_that_the_chunked_form_lacks_go_to_torch(options):
 @pytest.mark.parametrize("variant", FAMILIES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_whole_models_gradient(variant, precision):
-    model = shaken(archlab.build(variant, vocab_size=50, **TINY))
+    # Shaking makes q and k ten times longer, which would wind them round a sphere and magnify rounding.
+    shorter = {"point_scale": 0.1} if variant == "geometric" else {}
+    model = shaken(archlab.build(variant, vocab_size=50, **TINY, **shorter))
     ids, targets = torch.randint(50, (2, 8, 16), generator=torch.Generator().manual_seed(0))
     plain = F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
     with computing(CPU, precision):

@@ -79,15 +79,15 @@ def test_a_stopped_run_opens_and_resumes(text, monkeypatch, optimizer, how):
 
 
 def test_ctrl_c_inside_a_step_loses_nothing(text, monkeypatch):
-    backward = Trainer._backward
+    usual = Trainer._batch
 
     def pressed(self, index):
         if index == 9:
             signal.raise_signal(signal.SIGINT)
-        return backward(self, index)
+        return usual(self, index)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "_backward", pressed)
+        patch.setattr(Trainer, "_batch", pressed)
         archlab.train(corpus=text, **HARD)
     run, first = resumed(text)
     assert first == 6
