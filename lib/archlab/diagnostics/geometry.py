@@ -7,7 +7,7 @@ from torch import Tensor
 from archlab.diagnostics.probe import private_copy
 from archlab.errors import ArchlabError
 from archlab.models.attention.geometric import GeometricKernel
-from archlab.models.attention.similarity import Call, kernel_calls
+from archlab.models.attention.similarity import kernel_calls
 from archlab.models.language_model import LanguageModel
 from archlab.models.modes import evaluating
 
@@ -23,12 +23,9 @@ def kind(curvature: pd.Series) -> pd.Series:
     )
 
 
-def _calls(model: LanguageModel, ids: Tensor) -> list[Call]:
+def _require_curvature(model: LanguageModel) -> None:
     if model.config.attention != "geometric":
         raise ArchlabError(f"a model with attention={model.config.attention!r} has no curvature")
-    with evaluating(model), kernel_calls(model) as calls:
-        model.features(ids.to(model.head.weight.device, torch.long))
-    return calls
 
 
 @torch.no_grad()
@@ -37,8 +34,11 @@ def head_geometry(model: LanguageModel, ids: Tensor) -> pd.DataFrame:
 
     `look_back` is the mean distance to the keys, in tokens, and `entropy` is in nats.
     """
+    _require_curvature(model)
+    with evaluating(model), kernel_calls(model) as calls:
+        model.features(ids.to(model.head.weight.device, torch.long))
     tables, places = [], torch.arange(ids.shape[1])
-    for layer, (kernel, q, k, _, mask) in enumerate(_calls(model, ids)):
+    for layer, (kernel, q, k, _, mask) in enumerate(calls):
         weights = kernel.weights(q, k, mask).cpu()
         columns = kernel.describe(q, k, mask) | {
             "look_back": (weights * (places[:, None] - places).abs()).sum(-1).mean((0, 2)),
@@ -56,8 +56,8 @@ def curvature_edits(model: LanguageModel, ids: Tensor, targets: Tensor) -> pd.Da
 
     A head at a time, then all together, which has no layer or head.
     """
+    _require_curvature(model)
     model = private_copy(model).eval()
-    _calls(model, ids[:1, :1])
     rhos = [
         layer.rho.requires_grad_(False) for layer in model.modules() if isinstance(layer, GeometricKernel)
     ]

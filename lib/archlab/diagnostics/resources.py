@@ -41,7 +41,7 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
     return max(accumulate(size for _, size in events), default=0) / 2**20
 
 
-def measured_device(name: str) -> str:
+def _measured_device(name: str) -> str:
     """MPS reports no peak, so the CPU stands in for it."""
     device = hardware.pick_device(name)
     return "cpu" if device.type == "mps" else str(device)
@@ -50,7 +50,7 @@ def measured_device(name: str) -> str:
 def training_memory(variant: str, corpus: CorpusLike = "embedded", **settings: Any) -> float:
     """Peak MiB over building a model and two steps: weights, gradients, optimizer, activations, feedback."""
     job = Job.read(variant, corpus, settings).but(diagnostics_every=None)  # which only some rules pay for
-    job = job.settled([hardware.survey(measured_device(job.settings.device))])
+    job = job.settled([hardware.survey(_measured_device(job.settings.device))])
 
     def two_steps() -> None:
         trainer = job.trainer()
@@ -75,7 +75,7 @@ def attention_cost(
 
     The kernels take turns, so that they meet the same machine; `ms` is the median.
     """
-    place, rows = torch.device(measured_device(device)), []
+    place, rows = torch.device(_measured_device(device)), []
     favor = FavorKernel(head_dim, n_features).to(place)
     kernels: dict[str, Callable[..., Tensor]] = {
         "fused softmax": partial(F.scaled_dot_product_attention, is_causal=True),

@@ -40,7 +40,6 @@ LABELS = {
     "ms_forward": "time of the pass (ms)",
     "passes": "mean passes a token",
     "time_ratio": "time over never halting",
-    "ponder_penalty": "ponder penalty",
     "flops_per_token": "forward FLOPs per token",
     "kendall_tau": "Kendall's τ",
     "exact_match": "share of lists wholly right",

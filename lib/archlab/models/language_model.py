@@ -9,7 +9,7 @@ from archlab.models.cache import Cache
 from archlab.models.config import ModelConfig
 from archlab.models.depth.shared import make_final_norm, make_stack
 from archlab.models.network import Network
-from archlab.models.positions import sinusoids
+from archlab.models.positions import matched_sinusoids
 from archlab.seeding import seeded
 
 
@@ -49,8 +49,7 @@ class LanguageModel(Network):
                 )
             x = x + self.positions.weight[start:stop]
         elif self.config.positions == "sinusoidal":
-            # Waves of amplitude 1 would drown tokens that start at init_std; match their spread.
-            x = x + sinusoids(stop, x.shape[-1])[start:].to(x) * (self.config.init_std * 2**0.5)
+            x = x + matched_sinusoids(x, self.config.init_std, start)
         return self.dropout(x)
 
     def features(

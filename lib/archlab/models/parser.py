@@ -9,7 +9,7 @@ from archlab.models.config import ModelConfig
 from archlab.models.depth.recurrent import Recurrent
 from archlab.models.depth.shared import make_final_norm, make_stack
 from archlab.models.network import Network
-from archlab.models.positions import sinusoids
+from archlab.models.positions import matched_sinusoids
 from archlab.seeding import seeded
 
 PADDING = -1
@@ -63,7 +63,7 @@ class Parser(Network):
                 torch.arange(length, device=x.device).clamp_max(self.config.max_seq_len - 1)
             )
         elif self.config.positions == "sinusoidal":
-            x = x + sinusoids(length, x.shape[-1]).to(x) * (self.config.init_std * 2**0.5)
+            x = x + matched_sinusoids(x, self.config.init_std)
         return self.norm(self.stack(self.dropout(x), Mask(padding=padding)))
 
     def arcs(self, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,11 @@ def sinusoids(length: int, width: int) -> Tensor:
     return torch.stack([theta.sin(), theta.cos()], -1).flatten(1)[:, :width].float()
 
 
+def matched_sinusoids(x: Tensor, spread: float, start: int = 0) -> Tensor:
+    """[T, D] for x [B, T, D]. Waves of amplitude 1 would drown tokens that start at `spread`; match it."""
+    return sinusoids(start + x.shape[1], x.shape[2])[start:].to(x) * (spread * 2**0.5)
+
+
 class Rotary(nn.Module):
     """Turns each pair of features by an angle proportional to position (Su et al., arXiv:2104.09864)."""
 

@@ -39,18 +39,12 @@ def equal_time(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
 
     A pair is timed once and its ratio stored, so that runs stay repeatable.
     """
-
-    def key(job: Job) -> str:
-        return job.but(seed=0, lr=1.0, steps=1).id
-
+    keys = {label: job.but(seed=0, lr=1.0, steps=1).id for label, job in jobs.items()}
     folder, ratios = runs_dir() / ".timings", {}
-    paths = {
-        label: folder / f"{json_hash([key(job), key(jobs[control])])[:16]}.json"
-        for label, job in jobs.items()
-    }
-    for label, job in jobs.items():
+    paths = {label: folder / f"{json_hash([key, keys[control]])[:16]}.json" for label, key in keys.items()}
+    for label, key in keys.items():
         with suppress(OSError, ValueError, KeyError, TypeError):
-            same = key(job) == key(jobs[control])
+            same = key == keys[control]
             ratios[label] = 1.0 if same else float(json.loads(paths[label].read_bytes())["time_ratio"])
     if missing := [label for label in jobs if label not in ratios]:
         seconds = step_seconds({label: jobs[label] for label in (control, *missing)})

@@ -104,10 +104,10 @@ def annotate(
     for sentence in sentences:
         words = slice(start, start := start + len(sentence.words))
         pieces.append(sentence.text(heads[words].tolist(), labels[words].tolist()))
+    text = "".join(pieces)
     if path:
-        content = "".join(pieces).encode()
-        write_atomically(path, gzip.compress(content) if path.suffix == ".gz" else content)
-    return "".join(pieces)
+        write_atomically(path, gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+    return text
 
 
 def in_words(scores: Mapping[str, float], punctuation: bool = True) -> str:
