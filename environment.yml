@@ -7,6 +7,7 @@ dependencies:
   - python=3.11
   - pytorch=2.13.0
   - click>=8.2
+  - cloudpickle>=3.1
   - filelock>=3.16
   - ipywidgets>=8.1
   - jupyterlab>=4.3
@@ -17,6 +18,7 @@ dependencies:
   - platformdirs>=4
   - pooch>=1.8
   - psutil>=6
+  - pyarrow>=17
   - pydantic>=2.9
   - safetensors>=0.5
   - scipy>=1.14

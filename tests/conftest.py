@@ -3,6 +3,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from archlab.training.registry import REGISTERED
 from helpers import prose
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -19,6 +20,8 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "runs"))
     monkeypatch.setattr("archlab.data.catalogue.CATALOGUE", {})
     monkeypatch.setattr("archlab.data.catalogue.TREEBANKS", {})
+    yield
+    REGISTERED.clear()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from archlab.studies.sweeps import sweep
     from archlab.training.parsers import annotate, score_parser, train_parser
     from archlab.training.pretrained import load_pretrained
+    from archlab.training.register import register
     from archlab.training.runs import list_runs, load_run
     from archlab.training.settings import variants
     from archlab.training.train import build, train
@@ -45,6 +46,7 @@ __all__ = [
     "load_corpus",
     "load_pretrained",
     "load_run",
+    "register",
     "score_parser",
     "sweep",
     "train",
@@ -73,6 +75,7 @@ _HOMES = {
     "load_corpus": "data.corpus",
     "load_pretrained": "training.pretrained",
     "load_run": "training.runs",
+    "register": "training.register",
     "score_parser": "training.parsers",
     "sweep": "studies.sweeps",
     "train": "training.train",

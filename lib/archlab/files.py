@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -75,4 +76,4 @@ def json_hash(value: object) -> str:
 
 def as_text(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula; the apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t")) else value
+    return f"'{value}" if isinstance(value, str) and re.match("'*[-=+@\t]", value) else value

@@ -10,17 +10,20 @@ from typing import Any
 import click
 
 import archlab
+from archlab.cli.compare import compare
 from archlab.cli.flags import (
     WithSettings,
     corpus_flag,
     given,
     json_flag,
     model_fields,
+    option_flag,
     run_fields,
     sampling_fields,
     show,
     size_flag,
 )
+from archlab.cli.init import init
 from archlab.cli.parse import parse
 from archlab.errors import ArchlabError, ArchlabWarning, unknown
 
@@ -31,7 +34,8 @@ def cli() -> None:
     """Does this transformer idea really work? ARCHLAB_DATA and ARCHLAB_RUNS move the corpora and runs."""
 
 
-cli.add_command(parse)
+for command in (compare, init, parse):
+    cli.add_command(command)
 
 
 @cli.command()
@@ -41,14 +45,22 @@ cli.add_command(parse)
     "-p", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a notebook parameter."
 )
 @click.option("--refresh", is_flag=True, help="Also store the outputs in the notebooks themselves.")
+@click.option(
+    "--redraw", is_flag=True, help="Only draw the figures again from their CSVs; nothing is trained."
+)
 def figures(
-    notebooks: Sequence[str], profile: str, parameters: Sequence[tuple[str, str]], refresh: bool
+    notebooks: Sequence[str], profile: str, parameters: Sequence[tuple[str, str]], refresh: bool, redraw: bool
 ) -> None:
     """Run the notebooks (all, or those named or numbered) and write their figures."""
-    from archlab.display.runner import parse_value, run_notebooks
+    from archlab.display.runner import parse_value, redraw_figures, run_notebooks
 
     values = {name.replace("-", "_"): parse_value(text) for name, text in parameters}
-    for folder in run_notebooks(notebooks, profile, values, refresh):
+    if redraw and (values or refresh):
+        raise ArchlabError("--redraw runs no notebook, so it takes no -p or --refresh")
+    folders = (
+        redraw_figures(notebooks, profile) if redraw else run_notebooks(notebooks, profile, values, refresh)
+    )
+    for folder in folders:
         click.echo(f"{folder.name}: {len(list(folder.glob('*.png')))} figures in {os.path.relpath(folder)}")
 
 
@@ -66,9 +78,10 @@ def lab(jupyter_options: Sequence[str]) -> None:
 @click.argument("variant", default="baseline")
 @corpus_flag
 @size_flag
+@option_flag
 @json_flag
 def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
-    """Train a variant. Asking again resumes the run, or returns it if it has ended."""
+    """Train a variant, or your FILE.py:Class. Asking again resumes the run, or returns it if it has ended."""
     from archlab.training.parsers import in_words
     from archlab.training.tasks import MEASURES
 
@@ -91,10 +104,18 @@ def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
 @click.argument("run_id", metavar="RUN")
 @click.argument("prompt", default="")
 @click.option("--stop", multiple=True, help="End before this text. May be given more than once.")
+@click.option("--layer", metavar="FILE.py:CLASS", help="The layer of your own that the run was trained with.")
 @json_flag
-def generate(run_id: str, prompt: str, stop: Sequence[str], as_json: bool, **sampling: Any) -> None:
+def generate(
+    run_id: str, prompt: str, stop: Sequence[str], layer: str | None, as_json: bool, **sampling: Any
+) -> None:
     """Continue PROMPT with a stored run: its id, the start of its id, or its folder."""
     run = archlab.load_run(run_id)
+    if layer:
+        from archlab.models.own.code import capture
+        from archlab.training.registry import class_in_file
+
+        capture(class_in_file(layer))
     text = run.generate(prompt, stop=stop, **given(sampling))
     show(as_json, {"id": run.id, "text": text}, text)
 
@@ -114,37 +135,13 @@ def runs(as_json: bool) -> None:
 @click.argument("variant", default="baseline")
 @click.option("--vocab-size", default=65)
 @size_flag
+@option_flag
 @json_flag
 def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None:
-    """Check that a variant is causal and that all of it learns. Exits with 1 if not."""
+    """Check that a variant, or your FILE.py:Class, is causal and learns. Exits with 1 if not."""
     report = archlab.audit(archlab.build(variant, vocab_size=vocab_size, **given(settings)))
     show(as_json, {"passed": report.passed, "checks": report.checks}, repr(report))
     sys.exit(0 if report.passed else 1)
-
-
-@cli.command(cls=WithSettings, fields=lambda: run_fields("seed"))
-@click.argument("variants", nargs=-1, required=True)
-@corpus_flag
-@size_flag
-@click.option("--seeds", default=5, help="Paired seeds for each variant.")
-@click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin.")
-@click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter.")
-@click.option("--level", default=0.95, help="Confidence level.")
-@click.option(
-    "--equal", type=click.Choice(["steps", "time", "parameters"]), help="What each variant gets the same of."
-)
-@click.option("--tune/--no-tune", default=True, help="Tune each variant's learning rate.")
-@click.option("--audit/--no-audit", default=True, help="Refuse a variant that fails the audit.")
-@click.option("--confirm", is_flag=True, help="Then repeat on test data with fresh seeds.")
-@click.option("--workers", type=int, help="Processes on this machine; one for each core or GPU if unset.")
-@click.option("--cluster", help="A Dask scheduler's address or scheduler file.")
-@json_flag
-def compare(variants: Sequence[str], confirm: bool, as_json: bool, **options: Any) -> None:
-    """Audit, tune, train paired seeds, and judge the variants against a baseline."""
-    study = archlab.compare(variants, **given(options))
-    study = study.confirm() if confirm else study
-    data = {"split": study.split, "table": study.table, "runs": study.runs, "tuning": study.tuning}
-    show(as_json, data, repr(study))
 
 
 @cli.command()
@@ -159,7 +156,7 @@ def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -
     Each idea beside its control: attention, feedback, curvature, routing, depth.
     """
     from archlab.bench import BENCHMARKS, Scale
-    from archlab.display.page import write_table
+    from archlab.display.tables import write_table
 
     if stray := set(names) - BENCHMARKS.keys():
         raise unknown("benchmark", min(stray), BENCHMARKS)

@@ -2,15 +2,41 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
-corpus_flag = click.option("--corpus", default="embedded", help="A catalogue name, a text file or a folder.")
+corpus_flag = click.option(
+    "--corpus", default="embedded", help="A catalogue name, a text file, a table or a folder."
+)
 size_flag = click.option(
     "--size", help="tiny, small, base or large: a preset of d_model, n_layers and n_heads."
+)
+
+
+def pairs(context: click.Context, flag: click.Parameter, texts: Sequence[str]) -> dict[str, Any] | None:
+    """Each NAME=VALUE, with the value as a number, list or switch if it reads as one."""
+    found: dict[str, Any] = {}
+    for text in texts:
+        from archlab.display.runner import parse_value
+
+        name, equals, value = text.partition("=")
+        if not (name and equals and value) or (name := name.replace("-", "_")) in found:
+            raise click.BadParameter(f"{text!r} should be {flag.metavar}, with each name given once")
+        listed = str(flag.metavar).endswith(",B") and not (value.startswith("[") and "],[" not in value)
+        found[name] = parse_value(f"[{value}]" if listed else value)
+    return found or None
+
+
+option_flag = click.option(
+    "--option",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=pairs,
+    help="An option of your own layer.",
 )
 
 
@@ -24,6 +50,8 @@ class WithSettings(click.Command):
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if self._fields is not dict:
             for name, field in self._fields().items():
+                if name == "layer":  # a FILE.py:Class variant sets it
+                    continue
                 flag = "--" + name.replace("_", "-")
                 choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
                 if field.annotation is bool:

@@ -15,6 +15,7 @@ from filelock import FileLock
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from archlab.data.overlap import repeated_shares
 from archlab.data.sources import SPLITS, Source, find_source
 from archlab.data.tokenizers import TOKENIZERS, Tokenizer, in_whole_words
 from archlab.errors import ArchlabError, unknown, warn
@@ -22,8 +23,9 @@ from archlab.files import file_hash, json_hash, runs_dir, write_atomically, writ
 from archlab.options import Options
 
 # Raise this when the same files would give other tokens, or the cache's layout changes.
-PREPARATION = 1
+PREPARATION = 2
 FILES = ("tokenizer.json", *(f"{split}.ids" for split in SPLITS))
+_MUCH_REPEATED = 0.05
 
 
 class DataConfig(Options):
@@ -32,6 +34,7 @@ class DataConfig(Options):
         None, ge=3, le=2**24, description="Largest vocabulary for word (all words if unset) or bpe (4096)."
     )
     encoding: str | None = Field(None, description="Of your text files; detected if unset.")
+    text_column: str | None = Field(None, description="Of your CSV, JSON Lines or Parquet; `text` if unset.")
 
     @model_validator(mode="after")
     def _size_applies(self) -> Self:
@@ -105,18 +108,30 @@ def load_corpus(
     *,
     vocab_size: int | None = None,
     encoding: str | None = None,
+    text_column: str | None = None,
 ) -> Corpus:
-    """Tokenize a catalogue corpus, a text file or a folder of them, or reopen it from the cache."""
-    config = DataConfig.read({"tokenizer": tokenizer, "vocab_size": vocab_size, "encoding": encoding})
+    """Tokenize a catalogue corpus, a text file, a table or a folder, or reopen it from the cache."""
+    given = {
+        "tokenizer": tokenizer,
+        "vocab_size": vocab_size,
+        "encoding": encoding,
+        "text_column": text_column,
+    }
+    config = DataConfig.read(given)
     if not isinstance(corpus, str | os.PathLike):
         raise ArchlabError(f"corpus must be a name or a path, not a {type(corpus).__name__}")
-    source = find_source(corpus if isinstance(corpus, str) else Path(corpus), encoding)
+    source = find_source(corpus if isinstance(corpus, str) else Path(corpus), encoding, text_column)
     key = json_hash([source.fingerprint, config.tokenizer, config.vocab_size, PREPARATION])
     folder = runs_dir() / ".tokens" / key[:16]
     index = _cached_index(folder)
     if index is None:
         with writing_to(folder), FileLock(folder / ".lock"):
             index = _cached_index(folder) or _prepare(source, config, folder)
+    if repeats := [f"{x:.0%} of its {split}" for split, x in index["repeated"].items() if x > _MUCH_REPEATED]:
+        warn(
+            f"{source.name} repeats its training text in {' and '.join(repeats)} split, so its scores reward "
+            "memorising; remove the duplicates"
+        )
     return Corpus(source.name, source.origin, config, folder, index)
 
 
@@ -142,7 +157,9 @@ def _prepare(source: Source, config: DataConfig, folder: Path) -> dict[str, Any]
             "its scores; use tokenizer='bpe', or with words a smaller vocab_size"
         )
     sha256 = {name: file_hash(folder / name) for name in FILES}
-    index = {"vocab_size": tokenizer.vocab_size, "splits": splits, "sha256": sha256}
+    index: dict[str, Any] = {"vocab_size": tokenizer.vocab_size, "splits": splits, "sha256": sha256}
+    held_out = {split: (source.text(split), splits[split]["bytes"]) for split in SPLITS[1:]}
+    index["repeated"] = repeated_shares(source.text("train"), held_out)
     write_atomically(folder / "index.json", json.dumps(index).encode())
     return index
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from archlab.data import catalogue
+from archlab.data import catalogue, tables
+from archlab.data.tables import TableFile, suffix
 from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import file_hash, json_hash
@@ -16,7 +17,7 @@ SPLITS = ("train", "valid", "test")
 MAX_BYTES = 8 << 30
 _SPLIT_WORDS = dict(train="train", valid="valid", validation="valid", val="valid", dev="valid", test="test")  # noqa: C408
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tex", ".tokens", ".raw"}
-_TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
+_ABOUT = ("readme", "license", "licence")  # beside tables, these are about the data
 
 
 @dataclass
@@ -26,18 +27,25 @@ class Source:
     fingerprint: str  # changes when any of the files does
     parts: list[list[Iterable[str]]]  # documents: one list to cut 90/5/5, or one list a split
 
+    def _blocks(self, part: int) -> Iterator[str]:
+        size = 0
+        for block in chain(*self.parts[part]):
+            if (size := size + len(block)) > MAX_BYTES:
+                raise ArchlabError(f"{self.name} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
+            yield block
+
     @cached_property
     def _cuts(self) -> list[int]:
-        length = sum(map(len, chain(*self.parts[0])))
+        length = sum(map(len, self._blocks(0)))
         return [0, length * 90 // 100, length * 95 // 100, length]
 
     def text(self, split: str) -> Iterator[str]:
         index = SPLITS.index(split)
         if len(self.parts) == len(SPLITS):
-            yield from chain(*self.parts[index])
+            yield from self._blocks(index)
             return
         start, stop = self._cuts[index : index + 2]
-        for block in chain(*self.parts[0]):
+        for block in self._blocks(0):
             if stop <= 0:
                 return
             if start < len(block):
@@ -45,8 +53,10 @@ class Source:
             start, stop = start - len(block), stop - len(block)
 
 
-def find_source(corpus: str | Path, encoding: str | None = None) -> Source:
+def find_source(corpus: str | Path, encoding: str | None = None, column: str | None = None) -> Source:
     """A catalogue name wins over a file of that name; `./name` or a Path asks for the file."""
+    if column and isinstance(corpus, str) and corpus in (catalogue.EMBEDDED, *catalogue.CATALOGUE):
+        raise ArchlabError(f"text_column names a column of your own table, and {corpus} is running text")
     if corpus == catalogue.EMBEDDED:
         text = catalogue.embedded_text()
         return Source(catalogue.EMBEDDED, catalogue.EMBEDDED, json_hash(text), [[[text]]])
@@ -57,14 +67,21 @@ def find_source(corpus: str | Path, encoding: str | None = None) -> Source:
             groups = [[path] for path in catalogue.fetch(name)]
         else:
             path = _existing(corpus)
-            name, origin, groups = path.name, str(path), _own_files(path)
+            name, origin, groups = path.name, str(path), _own_files(path, column)
         hashes = [[file_hash(file) for file in group] for group in groups]
     except OSError as error:
         raise ArchlabError(f"cannot read {error.filename}: {error.strerror}") from None
     # Named splits keep their blank last lines, so that counts match the published ones.
-    how = {"tidy_end": len(groups) == 1, "compose": own}
-    parts: list[list[Iterable[str]]] = [[TextFile(f, encoding, **how) for f in group] for group in groups]
-    return Source(name, origin, json_hash([hashes, encoding, own]), parts)
+    tidy_end = len(groups) == 1
+
+    def reader(file: Path) -> Iterable[str]:
+        if column or suffix(file) in tables.SUFFIXES:
+            return TableFile(file, encoding, column, tidy_end=tidy_end)
+        return TextFile(file, encoding, tidy_end=tidy_end, compose=own)
+
+    kinds = [suffix(file) for file in chain(*groups)]
+    fingerprint = json_hash([hashes, kinds, encoding, column, own])
+    return Source(name, origin, fingerprint, [list(map(reader, group)) for group in groups])
 
 
 def _existing(corpus: str | Path) -> Path:
@@ -82,14 +99,14 @@ def split_of(name: str) -> str:
     return splits.pop() if len(splits) == 1 else ""
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _own_files(path: Path) -> list[list[Path]]:
-    files = _text_files_in(path) if path.is_dir() else [path]
-    if _suffix(files[0]) in _TABLE_SUFFIXES:
-        raise ArchlabError(f"{path} is a table, not running text; save its text column as a .txt file")
+def _own_files(path: Path, column: str | None) -> list[list[Path]]:
+    files = _files_in(path, column) if path.is_dir() else [path]
+    if column and suffix(files[0]) not in {*tables.SUFFIXES, ".json"}:
+        raise ArchlabError(
+            f"text_column needs a table ({', '.join(sorted(tables.SUFFIXES))}), and {path} is not"
+        )
+    if suffix(files[0]) == ".json" and not column:
+        warn(f"{path.name} is read as plain text, braces and all; if it is JSON Lines, set text_column")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise ArchlabError(f"{path} holds {size / 2**30:.1f} GiB; the limit is {MAX_BYTES >> 30} GiB")
     if len(files) > 1:
@@ -108,18 +125,22 @@ def _own_files(path: Path) -> list[list[Path]]:
     return [files]
 
 
-def _text_files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, column: str | None) -> list[Path]:
+    """Its text files, or its tables if those are what it holds or `column` asks for them."""
+
     def visible(file: Path) -> bool:
         return not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
 
     found = sorted((f for f in folder.rglob("*") if f.is_file() and visible(f)), key=Path.as_posix)
-    texts = [file for file in found if _suffix(file) in _TEXT_SUFFIXES]
-    if not texts:
-        raise ArchlabError(f"{folder} has no text files (looked for {', '.join(sorted(_TEXT_SUFFIXES))})")
-    _warn_skipped(
-        folder, [file for file in found if _suffix(file) not in _TEXT_SUFFIXES], "not named as text"
-    )
-    return texts
+    chosen = [file for file in found if suffix(file) in _TEXT_SUFFIXES]
+    tabular, reason = [file for file in found if suffix(file) in tables.SUFFIXES], "not named as text"
+    if tabular and (column or all(file.name.lower().startswith(_ABOUT) for file in chosen)):
+        chosen, reason = tabular, "not tables"
+    if not chosen:
+        suffixes = ", ".join(sorted(_TEXT_SUFFIXES | tables.SUFFIXES))
+        raise ArchlabError(f"{folder} has no text files (looked for {suffixes})")
+    _warn_skipped(folder, sorted(set(found).difference(chosen)), reason)
+    return chosen
 
 
 def _warn_skipped(folder: Path, files: list[Path], reason: str) -> None:

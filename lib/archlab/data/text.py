@@ -22,7 +22,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or office document", b"{\\rtf": "rich text"}
+_DOCUMENTS = {
+    b"PAR1\x15": "Parquet under another name",
+    b"%PDF-": "a PDF",
+    b"PK\x03\x04": "a zip archive or office document",
+    b"{\\rtf": "rich text",
+}
 _CONTROL = re.compile(rb"[\x01-\x07\x0e-\x19\x1c-\x1f]")
 
 
@@ -113,14 +118,15 @@ class TextFile:
             raise ArchlabError(f"cannot read {self.path}: {reason}") from None
 
     def __iter__(self) -> Iterator[str]:
-        if not self._tidy_end:
-            yield from self._decoded()
-            return
-        held, any_text = "", False
-        for block in self._decoded():
-            if body := block.rstrip("\n"):
-                yield held + body
-                held, any_text = "", True
-            held += block[len(body) :]
-        if any_text:
-            yield "\n"
+        return with_tidy_end(self._decoded()) if self._tidy_end else self._decoded()
+
+
+def with_tidy_end(blocks: Iterator[str]) -> Iterator[str]:
+    held, any_text = "", False
+    for block in blocks:
+        if body := block.rstrip("\n"):
+            yield held + body
+            held, any_text = "", True
+        held += block[len(body) :]
+    if any_text:
+        yield "\n"

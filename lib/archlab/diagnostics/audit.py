@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from archlab.diagnostics import leaks
 from archlab.diagnostics.probe import Path, Probe, change
 from archlab.errors import ArchlabError
+from archlab.models.network import auxiliary_losses
 from archlab.options import Options
 from archlab.seeding import stream
 from archlab.training.hardware import native_bf16
@@ -165,7 +166,9 @@ def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
         ids = leaks.random_ids(probe.vocab_size, ids.shape[1], stream(probe.seed, "learning", step))
         optimizer.zero_grad()
         probe.seed += 1  # other dropout on each step
-        loss = _loss(probe.logits(ids, Path(training=True, gradients=True)), ids)
+        with auxiliary_losses(probe.model) as extras:
+            loss = _loss(probe.logits(ids, Path(training=True, gradients=True)), ids)
+        loss = sum(extras, loss)
         if loss.requires_grad:
             loss.backward()
         gradients = {name: weight.grad for name, weight in trainable.items() if weight.grad is not None}

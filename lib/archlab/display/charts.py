@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from archlab.display.theme import GREY, PALETTE, legend_text, panels, themed
+from archlab.display.theme import GREY, MARKERS, PALETTE, legend_text, panels, themed
 
 # What each column is called on an axis.
 LABELS = {
@@ -50,6 +50,8 @@ LABELS = {
     "seconds": "training time (s)",
     "n_steps": "steps through time",
     "t": "time t",
+    "lag": "lag (tokens)",
+    "share": "share of the blend",
     "real": "eigenvalue, real part",
     "curvature": "curvature κ",
     "effective_curvature": "effective curvature κ·mean‖u‖²",
@@ -61,7 +63,6 @@ LABELS = {
     "longest_run": "longest run (tokens)",
     "distinct_ngrams": "share of 4-grams that are new",
 }
-_MARKERS = "osD^vP<>X*"
 _CONTROLS = ("uniform", "theory")  # a series whose name starts with one of these is drawn dashed
 
 
@@ -71,7 +72,7 @@ def _styles(names: Sequence[Any]) -> dict[Any, dict[str, Any]]:
         shades = colormaps["viridis"](np.linspace(0, 0.85, len(names)))
         return {name: {"color": shade, "marker": "o"} for name, shade in zip(names, shades, strict=True)}
     solid = [name for name in names if not str(name).startswith(_CONTROLS)]
-    styles = {n: {"color": PALETTE[i % 7], "marker": _MARKERS[i % 10]} for i, n in enumerate(solid)}
+    styles = {n: {"color": PALETTE[i % 7], "marker": MARKERS[i % 10]} for i, n in enumerate(solid)}
     return {name: styles.get(name, {"color": GREY, "ls": "--", "marker": ""}) for name in names}
 
 
@@ -194,7 +195,7 @@ def scatter(
     figure, axes = panels(len(x), 3 + 3 * len(x), 3.6, sharey=True)
     colours, markers = (
         _styles(list(table[by].unique())),
-        dict(zip(table[style].unique(), _MARKERS, strict=False)),
+        dict(zip(table[style].unique(), MARKERS, strict=False)),
     )
     for ax, measure in zip(axes, x, strict=True):
         for (name, kind), rows in table.groupby([by, style], sort=False):

@@ -1,19 +1,22 @@
 """Claims as a reader sees them: in a notebook, and together on the findings page."""
 
-import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from archlab.display.tables import markdown
 
 _OPENING = """\
 # Findings
 
 Each outcome is computed by a notebook under the `reference` profile, by [one rule](statistics.md#claims),
 and holds for the scale beside it. These models are far smaller, and trained for far less, than those of the
-sources. Brackets are 95% intervals over seeds. `archlab figures --profile reference` writes this page from
-`figures/reference/*/claims.csv`.
+sources. Brackets are 95% intervals over seeds. `archlab figures --profile reference --redraw` writes this
+page, and the figures, from the CSVs in `figures/reference/`.
 """
+_CHART = "08_your_own_variant/all_variants"
 
 
 def readable(claims: pd.DataFrame) -> pd.DataFrame:
@@ -41,15 +44,17 @@ def readable(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def findings_page(reference: Path) -> str:
-    def line(cells: Any) -> str:
-        return "| " + " | ".join(re.sub(r"([\\|<*_`\[])", r"\\\1", str(cell)) for cell in cells) + " |\n"
-
-    page = _OPENING
-    for path in sorted(reference.glob("*/claims.csv")):
-        table, name = readable(pd.read_csv(path)), path.parent.name
+    claims = {path.parent.name: pd.read_csv(path) for path in sorted(reference.glob("*/claims.csv"))}
+    outcomes = Counter(outcome for table in claims.values() for outcome in table.outcome)
+    page = _OPENING + "\n" + markdown(pd.DataFrame(outcomes.most_common(), columns=["outcome", "claims"]))
+    if (reference / f"{_CHART}.png").exists():
+        page += "\n## Every variant, by loss and cost\n\n"
+        page += f"![Loss against training time](../figures/reference/{_CHART}.png)\n\n"
+        page += f"[Its table](../figures/reference/{_CHART}.csv) also has parameters and FLOPs.\n"
+    for name, rows in claims.items():
         page += f"\n## {name.replace('_', ' ')}\n\n"
         page += (
             f"[Notebook](../notebooks/{name}.ipynb), [figures and tables](../figures/reference/{name}).\n\n"
         )
-        page += "".join(map(line, [table.columns, ["---"] * table.shape[1], *table.to_numpy()]))
+        page += markdown(readable(rows))
     return page

@@ -1,6 +1,5 @@
 """A notebook's link to its profile and its folder of figures."""
 
-import io
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,23 +8,13 @@ import pandas as pd
 from IPython.display import HTML, Markdown, display
 from matplotlib.figure import Figure
 
+from archlab.display import drawings
 from archlab.display.findings import readable
-from archlab.display.theme import captioned, png
+from archlab.display.tables import html, write_table
 from archlab.errors import unknown, warn
-from archlab.files import as_text, workbook_root, write_atomically
+from archlab.files import workbook_root
 
 PROFILES = ("quick", "reference", "large")
-
-
-def write_table(table: pd.DataFrame, path: Path) -> None:
-    text = io.StringIO()
-    table.map(as_text).to_csv(text, index=False, float_format="%.6g", lineterminator="\n")
-    write_atomically(path, text.getvalue().encode())
-
-
-def _claims_html(table: pd.DataFrame) -> str:
-    cells = readable(table).to_html(index=False, justify="left")
-    return cells.replace("<td>", '<td style="text-align: left">')
 
 
 class Page:
@@ -37,6 +26,7 @@ class Page:
         self.notebook, self.profile = notebook, profile
         self._figures = (workbook_root() or Path.cwd()) / "figures"
         self.folder = self._figures / profile / notebook
+        self.export_folder = self._figures / "exports" / profile / notebook
 
     def plan(self, plans: dict[str, dict[str, Any]], **given: Any) -> dict[str, Any]:
         """This profile's plan under the notebook's parameters that are not None. `corpus` becomes a list."""
@@ -55,9 +45,7 @@ class Page:
         self, name: str, plot: Callable[..., Figure], table: pd.DataFrame, of: str, **options: Any
     ) -> Path:
         """Draw `plot(table, **options)` and save both. `of`, the caption, names the corpus and the seeds."""
-        picture = png(captioned(plot(table, **options), f"{of}; {self.profile} profile"))
-        self.table(name, table)
-        write_atomically(self.folder / f"{name}.png", picture)
+        drawings.save(self.folder, name, plot, table, f"{of}; {self.profile} profile", options)
         return self.folder / f"{name}.png"
 
     def figure(self, name: str, *what: Any, **options: Any) -> None:
@@ -75,10 +63,10 @@ class Page:
         path = self._figures / "reference" / self.notebook / "claims.csv"
         if self.profile != "reference" and path.exists():
             display(Markdown("**The findings, from the committed `reference` profile, not from this run:**"))
-            display(HTML(_claims_html(pd.read_csv(path))))
+            display(HTML(html(readable(pd.read_csv(path)))))
         caveat = ", which is too small to settle anything" * (self.profile == "quick")
         display(Markdown(f"**From this run, under the `{self.profile}` profile{caveat}:**"))
-        display(HTML(_claims_html(table)))
+        display(HTML(html(readable(table))))
 
     def show_reference(self, name: str, columns: list[str] | None = None) -> None:
         """Show the committed `reference` table of this name beside a run under another profile."""

@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
-from archlab.display.theme import GREY, PALETTE, VERDICT_COLOURS, colours, legend_text, panels, themed
+from archlab.display.theme import (
+    GREY,
+    MARKERS,
+    PALETTE,
+    VERDICT_COLOURS,
+    colours,
+    legend_text,
+    panels,
+    themed,
+)
 
 LOSS = "loss (nats per token)"
 
@@ -55,6 +64,8 @@ def curves(history: pd.DataFrame) -> Figure:
 @themed
 def tuning(table: pd.DataFrame) -> Figure:
     """[variant, lr, score, chosen, corpus?]: loss against learning rate, with the chosen rate ringed."""
+    if "options" in table:  # a line for each point of a grid
+        table = table.assign(variant=table.variant + (": " + table.options).where(table.options > "", ""))
     figure, groups = _by_corpus(table)
     colour = colours(table.variant)
     for ax, trials in groups:
@@ -71,8 +82,10 @@ def tuning(table: pd.DataFrame) -> Figure:
         if table.score.isna().any():
             ax.plot([], [], "x", color=GREY, label="diverged")
         ax.set(xscale="log", xlabel="learning rate", ylabel=f"validation {LOSS}")
-        _log_axis(ax.xaxis, trials.lr)
-        ax.tick_params("x", labelrotation=45 * (trials.lr.nunique() > 5))
+        doublings = np.log2(trials.lr / trials.lr.min())
+        rungs = trials.lr[(doublings - doublings.round()).abs() < 1e-3]
+        _log_axis(ax.xaxis, rungs)
+        ax.tick_params("x", labelrotation=45 * (rungs.nunique() > 5))
     _legend(figure, groups[0][0])
     return figure
 
@@ -127,6 +140,69 @@ def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
         ax.set_xlabel(f"loss minus {against} (nats per token)\n{note}")
         ax.set_ylim(len(names) - 0.5, -0.5)
     return figure
+
+
+@themed
+def ladder(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> Figure:
+    """A `Ladder`'s table: each variant's difference and its interval, rung by rung."""
+    rungs = table.drop_duplicates("rung").sort_values("training_flops", kind="stable")
+    control, others = table[table.verdict == "control"].variant.iloc[0], table[table.verdict != "control"]
+    figure, (ax,) = panels(height=3.8)
+    ax.axhspan(-margin, margin, color=PALETTE[5], alpha=0.2, lw=0, label=f"margin, ±{margin:g}")
+    ax.axhline(0, color=GREY, lw=0.8)
+    colour, count = colours(others.variant), others.variant.nunique()
+    for index, (variant, rows) in enumerate(others.groupby("variant", sort=False)):
+        rows = rows.set_index("rung").loc[rungs.rung]
+        places = np.arange(len(rows)) + 0.06 * (index - (count - 1) / 2)
+        look = {"fmt": MARKERS[index % len(MARKERS)] + "-", "ms": 5, "lw": 1.3, "color": colour[variant]}
+        ax.errorbar(
+            places, rows.difference, rows.ci_high - rows.difference, label=legend_text(variant), **look
+        )
+    names = [
+        f"{rung.replace(', ', chr(10))}\n{flops:.1e}"
+        for rung, flops in rungs[["rung", "training_flops"]].values
+    ]
+    ax.set_xticks(range(len(rungs)), names)
+    ax.set(xlabel=f"rung, and the FLOPs to train {control}", xlim=(-0.4, len(rungs) - 0.6))
+    ax.set_ylabel(f"loss minus {control}\n(nats per token, {level * 100:g}% interval)")
+    _legend(figure, ax)
+    return figure
+
+
+@themed
+def loss_by_cost(table: pd.DataFrame) -> Figure:
+    """[variant, family, mean, mean_low, mean_high, flops_per_token, seconds]: a row a variant, best first."""
+    table = table.sort_values("mean", ignore_index=True)
+    figure, (named, timed) = panels(2, 12, max(4.2, 1.4 + 0.2 * len(table)), width_ratios=[1, 1.5])
+    for index, (family, rows) in enumerate(table.groupby("family")):
+        look = {"fmt": MARKERS[index % len(MARKERS)], "color": PALETTE[index % 7], "ms": 5, "lw": 1}
+        named.errorbar(rows["mean"], rows.index, xerr=rows.mean_high - rows["mean"], **look)
+        timed.errorbar(
+            rows.seconds, rows["mean"], rows.mean_high - rows["mean"], label=legend_text(family), **look
+        )
+    named.set_yticks(table.index, [f"{name}  {rank + 1:2d}" for rank, name in table.variant.items()], size=9)
+    named.set(xlabel=f"{LOSS}, 95% interval", ylim=(len(table) - 0.5, -0.5))
+    timed.set(xlabel="training time (s); numbers are rows on the left", ylabel=LOSS)
+    _number_points(timed, table[["seconds", "mean"]].dropna())
+    timed.legend(loc="best")
+    return figure
+
+
+def _number_points(ax: Axes, points: pd.DataFrame) -> None:
+    """Each number goes where it is furthest from the points and from the numbers before it."""
+    places = (
+        (points - points.min()) / (points.max() - points.min() + 1e-12)
+    ).to_numpy() * 400  # about points
+    turns = np.exp(2j * np.pi * np.arange(12) / 12)
+    taken = list(places @ [1, 1j])
+    for (rank, point), place in zip(points.iterrows(), taken.copy(), strict=True):
+        tried = np.concatenate([radius * turns for radius in (10, 20, 30)])
+        room = np.abs(place + tried[:, None] - np.array(taken)).min(1)
+        offset = tried[np.minimum(room, 9.9).argmax()]
+        taken.append(place + offset)
+        line = {"arrowstyle": "-", "color": GREY, "lw": 0.4, "shrinkA": 0} if abs(offset) > 11 else None
+        style: Any = {"textcoords": "offset points", "ha": "center", "va": "center", "size": 8}
+        ax.annotate(str(rank + 1), tuple(point), (offset.real, offset.imag), arrowprops=line, **style)
 
 
 @themed

@@ -4,18 +4,21 @@ import ast
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import loky
 import nbformat
+import psutil
 
 from archlab.display.findings import findings_page
 from archlab.errors import ArchlabError, unknown
 from archlab.files import data_dir, runs_dir, workbook_root, write_atomically, writing_to
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_KERNEL_BYTES = 1 << 30
 
 
 def root() -> Path:
@@ -96,16 +99,56 @@ def run_notebooks(
         raise ArchlabError(
             "--refresh stores the outputs of the plain quick profile; it takes no -p or --profile"
         )
+    work = {}
     for path, own in declared.items():
-        folder = root() / "figures" / profile / path.stem
-        executed = root() / "figures" / "executed" / profile / path.name
         given = {name: value for name, value in {"profile": profile, **parameters}.items() if name in own}
-        notebook = _execute(path, executed, {} if refresh else given)
-        if refresh:
-            _store_outputs(notebook, path)
-        if profile == "reference" and (findings := root() / "docs" / "findings.md").exists():
-            write_atomically(findings, findings_page(folder.parent).encode())
+        work[path] = path, root() / "figures" / "executed" / profile / path.name, {} if refresh else given
+    # Tiny runs leave a notebook's workers idle, so the quick profile shares the cores out by notebook.
+    cores = loky.cpu_count(only_physical_cores=True)
+    lanes = min(len(work), cores, psutil.virtual_memory().available // _KERNEL_BYTES)
+    lanes = 1 if profile != "quick" or parameters.keys() - {"corpus"} else max(1, lanes)
+    with _environment(kernel_environment()), _lanes(lanes, cores // lanes) as each:
+        for path, notebook in zip(work, each(_execute, *zip(*work.values(), strict=True)), strict=True):
+            if refresh:
+                _store_outputs(notebook, path)
+            _write_findings(profile)
+            yield root() / "figures" / profile / path.stem
+
+
+@contextmanager
+def _lanes(count: int, cores: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` that runs `count` calls at a time, each on its share of the cores."""
+    if count == 1:
+        yield map
+        return
+    share = dict.fromkeys(("OMP_NUM_THREADS", "LOKY_MAX_CPU_COUNT"), str(cores))
+    pool = loky.ProcessPoolExecutor(count, env=share)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(kill_workers=True)  # and their kernels
+
+
+def redraw_figures(names: Sequence[str], profile: str) -> Iterator[Path]:
+    """Draw the figures again from their CSVs, with no kernel and no training."""
+    from archlab.display.drawings import INDEX, redraw
+
+    folders = [root() / "figures" / profile / path.stem for path in find_notebooks(names)]
+    drawn = [folder for folder in folders if (folder / INDEX).exists()]
+    if not drawn or (names and drawn != folders):
+        missing = next(folder for folder in folders if folder not in drawn)
+        raise ArchlabError(
+            f"{missing.name} has no {profile} figures to redraw; run it first, or choose a --profile"
+        )
+    for folder in drawn:
+        redraw(folder)
+        _write_findings(profile)
         yield folder
+
+
+def _write_findings(profile: str) -> None:
+    if profile == "reference" and (page := root() / "docs" / "findings.md").exists():
+        write_atomically(page, findings_page(root() / "figures" / profile).encode())
 
 
 def _execute(path: Path, executed: Path, parameters: dict[str, Any]) -> Any:
@@ -114,7 +157,7 @@ def _execute(path: Path, executed: Path, parameters: dict[str, Any]) -> Any:
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     bar = {"desc": path.stem, "unit": "cell", "disable": None, "leave": False}
     try:
-        with writing_to(executed.parent), _environment(kernel_environment()):
+        with writing_to(executed.parent):
             return papermill.execute_notebook(
                 path,
                 executed,

@@ -13,6 +13,7 @@ from matplotlib.rcsetup import cycler
 
 # Okabe and Ito's colour-blind-safe set, with the faint yellow last.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442"]
+MARKERS = "osD^vP<>X*"  # so that colour is never the only difference
 GREY = "#666666"
 VERDICT_COLOURS = {"better": PALETTE[2], "worse": PALETTE[1], "equivalent": PALETTE[0]}
 _STYLE: Any = sns.axes_style("whitegrid") | {
@@ -25,6 +26,8 @@ _STYLE: Any = sns.axes_style("whitegrid") | {
     "image.cmap": "viridis",
     "legend.frameon": False,
     "legend.fontsize": 9,
+    "pdf.fonttype": 42,  # many journals refuse Type 3 fonts
+    "svg.hashsalt": "archlab",
     "text.parse_math": False,  # a user's "$" or "_" in a label is only text
     "text.usetex": False,
 }
@@ -42,10 +45,15 @@ def themed(draw: Callable[P, R]) -> Callable[P, R]:
 
 
 @themed
-def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100, metadata={"Software": None})
+def rendered(figure: Figure, kind: str, dpi: int) -> bytes:
+    """As png, pdf or svg, with no date in it, so that the same figure is the same bytes."""
+    buffer, dated = io.BytesIO(), {"png": "Software", "pdf": "CreationDate", "svg": "Date"}[kind]
+    figure.savefig(buffer, format=kind, dpi=dpi, metadata={dated: None})
     return buffer.getvalue()
+
+
+def png(figure: Figure) -> bytes:
+    return rendered(figure, "png", 100)
 
 
 class Plot(Figure):

@@ -12,6 +12,7 @@ from archlab.models.attention.routing import HeadRouter
 from archlab.models.cache import Awake, Cache
 from archlab.models.config import ModelConfig
 from archlab.models.norms import make_norm
+from archlab.models.own.layers import OwnAttention
 from archlab.models.state_space import StateSpace
 
 
@@ -59,7 +60,7 @@ class Block(nn.Module):
         super().__init__()
         self.pre_norm, self.parallel = config.norm_position == "pre", config.depth == "ode"
         self.attention_norm = make_norm(config)
-        self.attention = Attention(config, router)
+        self.attention = OwnAttention(config) if config.has_mixer else Attention(config, router)
         self.feed_forward_norm = make_norm(config)
         self.feed_forward = StateSpace(config) if config.feed_forward == "ssm" else FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)

@@ -52,3 +52,8 @@ class Awake:
         """[B, T, ...] -> [1, N, ...]."""
         flat = whole.flatten(0, 1)
         return (flat if self.rows is None else flat.index_select(0, self.rows))[None]
+
+
+def unwrap(cache: Cache | Awake | None) -> tuple[Awake | None, Cache | None]:
+    """Under halting, a layer's `cache` argument also says which tokens are awake."""
+    return (cache, cache.cache) if isinstance(cache, Awake) else (None, cache)

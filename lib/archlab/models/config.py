@@ -1,6 +1,6 @@
 """The settings that shape a network."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,16 @@ from archlab.options import Options
 
 # Trained weights keep their meaning when these change.
 KERNEL_SETTINGS = ("attention", "qk_bound", "n_features", "feature_kind", "local_window")
+
+
+class Layer(Options):
+    """A user's layer. `code` is its fingerprint, and `masked` says that a mixer takes a mask."""
+
+    kind: Literal["kernel", "mixer"]
+    name: str
+    code: str
+    options: dict[str, Any]
+    masked: bool
 
 
 class ModelConfig(Options):
@@ -72,6 +82,11 @@ class ModelConfig(Options):
     gates: Literal["linear", "mlp", "none"] = Field("linear", description="From time to the gates.")
     time_scale: float = Field(1000.0, gt=0, description="The fastest wave of e(t); small is smooth in time.")
     time_constant: bool = Field(False, description="Hold t at 1 in every layer.")
+    layer: Layer | None = Field(None, description="Set by `register`, or by a FILE.py:Class variant.")
+
+    @property
+    def has_mixer(self) -> bool:
+        return self.layer is not None and self.layer.kind == "mixer"
 
     @property
     def head_dim(self) -> int:
@@ -121,6 +136,34 @@ class ModelConfig(Options):
     def _depth_makes_sense(self) -> Self:
         if self.depth == "ode" and self.norm_position == "post":
             raise ValueError("an ODE's step adds a small change to x, which a post-norm would undo; use pre")
+        return self
+
+    @model_validator(mode="after")
+    def _own_layer_fits(self) -> Self:
+        if self.layer is None:
+            return self
+        name = self.layer.name
+        if self.attention != "softmax":
+            raise ValueError(
+                f"{name} takes the place of the kernel, so there is no attention={self.attention!r}"
+            )
+        if self.attention_dropout:
+            raise ValueError(f"attention_dropout cannot reach inside {name}; drop its weights there")
+        unfit = {
+            "rotary positions": self.positions == "rotary",
+            "qk_norm": self.qk_norm,
+            "qk_bound": self.qk_bound,
+            "zero_init": self.zero_init,
+            "head routing": self.routing != "none",
+            f"depth={self.depth!r}": self.depth in ("gated", "ode"),
+        }
+        if self.has_mixer and any(unfit.values()):
+            raise ValueError(
+                f"{next(what for what, found in unfit.items() if found)} would act on attention's "
+                f"projections and heads, which the mixer {name} replaces; write a kernel instead"
+            )
+        if self.has_mixer and not (self.causal or self.layer.masked):
+            raise ValueError(f"{name} cannot be told to read ahead; give its forward a `mask` argument")
         return self
 
     @model_validator(mode="after")

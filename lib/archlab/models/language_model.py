@@ -35,7 +35,11 @@ class LanguageModel(Network):
     def can_cache(self) -> bool:
         """Whether earlier positions' work can be reused: they must not depend on later tokens."""
         kernels = [layer.kernel for layer in self.modules() if isinstance(layer, Attention)]
-        return self.config.causal and all(hasattr(kernel, "step") for kernel in kernels)
+        return (
+            self.config.causal
+            and not self.config.layer
+            and all(hasattr(kernel, "step") for kernel in kernels)
+        )
 
     def embed(self, ids: Tensor, start: int = 0) -> Tensor:
         """[B, T] -> [B, T, D]."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
 from archlab.models.attention.masks import Mask
-from archlab.models.cache import Awake, Cache
+from archlab.models.cache import Awake, Cache, unwrap
 from archlab.models.config import ModelConfig
 
 _CHUNK = 32
@@ -45,7 +45,7 @@ class StateSpace(nn.Module):
         """[B, T, D] -> [B, T, D]. A padded token adds nothing to the state."""
         if mask.custom is not None:
             raise ArchlabError("a state-space layer sums over all earlier tokens, so it takes no custom mask")
-        awake, cache = (cache, cache.cache) if isinstance(cache, Awake) else (None, cache)
+        awake, cache = unwrap(cache)
         u = awake.spread(self.up(x)) if awake else self.up(x)
         if mask.padding is not None:
             u = u.masked_fill(mask.padding[:, -u.shape[1] :, None], 0.0)

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from archlab.errors import ArchlabError, warn
+from archlab.models.own.code import KNOWN
 from archlab.training import hardware
 from archlab.training.loop import Callback
 from archlab.training.train import Job, execute
@@ -34,6 +35,8 @@ class Executor(Protocol):
 
 
 def complete(job: Job, split: str, root: Path, callbacks: Sequence[Callback] = ()) -> None:
+    if job.code:
+        KNOWN.setdefault(job.code.fingerprint, job.code)
     run = execute(job, root, callbacks=callbacks)
     if run.status == "finished":
         run.evaluate(split, job.corpus)
@@ -113,7 +116,8 @@ class Local:
         return [(index, n_threads, gpus[index % len(gpus)]) for index in range(count)]
 
     def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
-        if self.workers == 1:
+        on_cpu = all(job.settings.device == "cpu" for job in jobs)
+        if self.workers == 1 or (self.workers is None and on_cpu and loky.cpu_count() == 1):
             for job in jobs:
                 complete(job, split, root)
                 yield job

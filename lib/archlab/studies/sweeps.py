@@ -1,7 +1,7 @@
 """Many runs at once. Whatever the store already has is not run again."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Literal
 
@@ -16,7 +16,9 @@ from archlab.options import Options
 from archlab.progress import progress_bar
 from archlab.studies.cluster import connect
 from archlab.studies.executors import Executor, Local
-from archlab.training.runs import Run
+from archlab.training import registry
+from archlab.training.runs import Run, score_name
+from archlab.training.settings import Settings
 from archlab.training.tasks import MEASURES
 from archlab.training.train import CorpusLike, Job
 
@@ -31,6 +33,9 @@ class Sweeper:
 
     def __init__(self, executor: Executor, bar: Any, split: str) -> None:
         self.executor, self.bar, self.split = executor, bar, split
+
+    def at_length(self, length: int | None) -> "Sweeper":
+        return Sweeper(self.executor, self.bar, score_name(self.split, length))
 
     def settle(self, jobs: Sequence[Job]) -> list[Job]:
         return [job.settled(self.executor.machines(job.settings.device)) for job in jobs]
@@ -89,6 +94,20 @@ def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "val
                 yield Sweeper(executor, bar, split)
 
 
+def _without_others(
+    given: Any, recipe: registry.Recipe, recipes: Sequence[registry.Recipe], settings: Collection[str]
+) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise ArchlabError(f"options={given!r}: should be a dict of your layer's options")
+    return {
+        name: value
+        for name, value in given.items()
+        if name in settings
+        or recipe.takes(name, settings)
+        or not any(r.takes(name, settings) for r in recipes)
+    }
+
+
 def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Mapping[str, Any]) -> list[Job]:
     """Each spec is settings, with its variant's name under `variant`. All are checked before any runs."""
     jobs = []
@@ -96,8 +115,17 @@ def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Ma
     for spec in specs:
         if not isinstance(spec, Mapping):
             raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {spec!r}")
-        settings = {**shared, **spec}
-        variant = settings.pop("variant", "baseline")
+    variants = [{"variant": "baseline", **shared, **spec}["variant"] for spec in specs]
+    recipes = [registry.recipe(variant) for variant in variants]
+    for spec, variant, recipe in zip(specs, variants, recipes, strict=True):
+        # An option of one variant's layer, given to all, is not for the others to refuse.
+        options = _without_others(shared.get("options") or {}, recipe, recipes, ())
+        settings = _without_others(shared, recipe, recipes, Settings.model_fields) | dict(spec)
+        if isinstance(own := spec.get("options") or {}, Mapping):
+            settings["options"] = {name: value for name, value in options.items() if name not in spec} | dict(
+                own
+            )
+        settings.pop("variant", None)
         data = repr([settings.get(name) for name in (*DataConfig.model_fields, "task", "tags")])
         jobs.append(Job.read(variant, loaded.get(data, corpus), settings))
         if isinstance(read := jobs[-1].corpus, Corpus | Treebank):

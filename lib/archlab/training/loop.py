@@ -104,7 +104,7 @@ class Trainer:
         settings, step = self.settings, int(row["step"])
         if not settings.diagnostics_every or settings.encoder == "bilstm":
             return
-        if settings.depth != "ode":
+        if settings.depth != "ode" and not settings.has_mixer:
             row |= monitor.ortho_violation(self.model)
         if step % settings.diagnostics_every and step not in (1, settings.steps):
             return
@@ -112,7 +112,7 @@ class Trainer:
         if settings.attention != "softmax":
             with evaluating(self.model):
                 row |= monitor.kernels(self.model, batch[0])
-        if settings.refines and settings.task != "parse":
+        if settings.refines and settings.task != "parse" and not settings.layer:
             with evaluating(self.model):
                 row |= monitor.inner_loop(self.model, batch)
         if settings.uses_feedback:

@@ -11,16 +11,33 @@ import torch
 from torch import Tensor, nn
 
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+_WORTH_IT = 128  # columns
 
 
 def orthogonalise(x: Tensor) -> Tensor:
     """[N, R, C] with R <= C -> the same with singular values near 1, by Newton-Schulz iteration."""
     a, b, c = _QUINTIC
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    if x.is_cpu and x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1] >= _WORTH_IT:
+        # Rounding in XXᵀ grows with each iteration, so it is formed afresh part of the way.
+        return _on_the_small_side(_on_the_small_side(x, 2), _ITERATIONS - 2)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _on_the_small_side(x: Tensor, iterations: int) -> Tensor:
+    """The same iteration. Each is X ← p(XXᵀ)·X, so XXᵀ and the product of the p's can be carried instead."""
+    a, b, c = _QUINTIC
+    gram, product = x @ x.mT, None
+    for left in reversed(range(iterations)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        gram = factor @ gram @ factor if left else gram
+    assert product is not None
+    return product @ x
 
 
 class Muon(torch.optim.Optimizer):

@@ -11,7 +11,7 @@ import torch
 NUMERICS = 1
 # The digest of the released training code; the same test prints it. A release that keeps NUMERICS
 # keeps its users' runs, while someone who edits the model in their checkout gets new ones.
-RELEASED = "2f5822859751da14"
+RELEASED = "f24667a6fca25e2c"
 
 
 def digest(*patterns: str) -> str:

@@ -10,6 +10,7 @@ from archlab.models.attention.routing import HeadRouter
 from archlab.models.block import Block
 from archlab.models.depth.generators import Generator
 from archlab.models.depth.recurrent import RecurrentBlock
+from archlab.models.own.layers import Own
 from archlab.training.muon import Muon
 from archlab.training.settings import Settings
 
@@ -40,6 +41,10 @@ def _roles(model: nn.Module) -> dict[str, list[nn.Parameter]]:
         if isinstance(layer, Generator):
             role |= {id(weight): "generator" for weight in layer.parameters()}
     role |= {id(layer.weight): "embedding" for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    for layer in model.modules():
+        if isinstance(layer, Own):
+            role |= {id(weight): "matrix" for weight in layer.parameters() if weight.ndim > 1}
+            role |= {id(weight): "hidden" for weight in layer.for_muon()}
     roles = defaultdict(list)
     for parameter in model.parameters():
         if parameter.requires_grad:

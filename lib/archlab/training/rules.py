@@ -5,7 +5,7 @@ Direct feedback alignment is from Nøkland (arXiv:1609.01596) and Launay et al. 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -50,9 +50,9 @@ class Backprop(Rule):
         self._loss = loss
 
     def backward(self, model: Any, batch: Batch, parts: int = 1, step: int | None = None) -> Tensor:
-        with self._computing():
+        with self._computing(), auxiliary_losses(model) as extras:
             loss = self._loss(model, batch) / parts
-        sum((extra / parts for extra in auxiliary_losses(model)), loss).backward()
+        sum((extra / parts for extra in extras), loss).backward()
         return loss.detach()
 
 
@@ -108,23 +108,22 @@ class Blockwise(Rule):
             if refit and name in self.matrices:
                 self._feedback.fit(name, delta, true_error)
             x.requires_grad_(index > first_exact)
-            with replays[index]():  # the same dropout as the first time
-                if self._pure and index and not exact:
-                    self._each_layer(model.stack.blocks[index - 1], name, x, mask, error)
-                    continue
-                with self._computing():
-                    output = stages[index](x)
-            output.backward(true_error if exact else error(name).to(output.dtype))
-            true_error = x.grad
+            apart = self._pure and index and not exact
+            with (
+                replays[index](),  # the same dropout as the first time
+                _cut_after_each_layer(model.stack.blocks[index - 1]) if apart else nullcontext() as outputs,
+                auxiliary_losses(model) as extras,
+                self._computing(),
+            ):
+                output = stages[index](x)
+            if extras:
+                (sum(extras) / parts).backward(retain_graph=True)  # type: ignore[union-attr]
+            for layer, part in (outputs or {}).items():
+                part.backward(error(f"{name}.{layer}").to(part.dtype))
+            if not outputs:
+                output.backward(true_error if exact else error(name).to(output.dtype))
+                true_error = x.grad
         return loss.detach()
-
-    def _each_layer(
-        self, block: nn.Module, name: str, x: Tensor, mask: Mask, error: Callable[[str], Tensor]
-    ) -> None:
-        with _cut_after_each_layer(block) as outputs, self._computing():
-            block(x, mask)
-        for layer, output in outputs.items():
-            output.backward(error(f"{name}.{layer}").to(output.dtype))
 
 
 @contextmanager

@@ -12,18 +12,46 @@ import pandas as pd
 import safetensors.torch
 from torch import Tensor
 
+from archlab.data.corpus import Corpus
 from archlab.data.lexicon import Lexicon
+from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
 from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import LanguageModel
-from archlab.training import store
-from archlab.training.hardware import pick_device
-from archlab.training.settings import Settings, describe
+from archlab.training import registry, store
+from archlab.training.hardware import pick_device, within_memory
+from archlab.training.settings import READ_AHEAD, Settings, describe
 from archlab.training.tasks import Data, load_data, make_parser, make_task
 
 _SCORES = ("loss", "perplexity", "bits_per_byte")
+_LONGEST = 1 << 16
+
+
+def score_name(split: str, length: int | None) -> str:
+    return split if length is None else f"{split}@{length}"
+
+
+def check_length(length: Any, settings: Settings, data: Data) -> None:
+    """Refuse a length at which these settings cannot be scored."""
+    if isinstance(length, bool) or not hasattr(length, "__index__") or not 1 <= length <= _LONGEST:
+        raise ArchlabError(
+            f"a length to score at should be a whole number from 1 to {_LONGEST:,}, not {length!r}"
+        )
+    if settings.task in READ_AHEAD:
+        raise ArchlabError(f"task={settings.task!r} has no windows, so it cannot be scored at another length")
+    if settings.positions == "learned" and length > settings.max_seq_len:
+        raise ArchlabError(
+            f"learned positions end at max_seq_len={settings.max_seq_len}, so nothing longer can be scored; "
+            "set positions='sinusoidal'"
+        )
+    if settings.task == "recall" and length < 3 * settings.recall_pairs:
+        raise ArchlabError(f"{settings.recall_pairs} pairs and their queries do not fit in {length} tokens")
+    if isinstance(data, Corpus) and length >= (held := min(data.counts(s)["tokens"] for s in SPLITS)):
+        raise ArchlabError(
+            f"a split of {data.name} has only {held:,} tokens, too few for a window of {length:,}"
+        )
 
 
 class Run:
@@ -36,6 +64,8 @@ class Run:
         self.status: str = record["status"]  # finished, diverged or unfinished
         self.step: int = record["step"]
         self.corpus: str = record["corpus"]["name"]
+        self.corpus_hash: str = record["corpus"]["hash"]
+        self.versions: dict[str, Any] = dict(record["versions"])
         self.settings: dict[str, Any] = dict(record["settings"])
         self.hardware: dict[str, Any] = dict(record["hardware"])
         self.parameters: int = record.get("parameters", 0)
@@ -71,6 +101,8 @@ class Run:
     def model(self) -> Any:
         """On the CPU, in eval mode. Of an unfinished run, the latest checkpoint."""
         settings, size = Settings.read(self.settings), self._record["corpus"]["vocab_size"]
+        if settings.layer:
+            registry.capture_all()
         parses = settings.task == "parse"
         model = make_parser(self.tokenizer, settings) if parses else LanguageModel(settings.model, size)
         checkpoint = self._checkpoint() if self.status == "unfinished" else None
@@ -110,12 +142,18 @@ class Run:
         return prompt + continue_text(self.model, self.tokenizer, prompt, options, stop)
 
     def evaluate(
-        self, split: str = "valid", corpus: str | os.PathLike[str] | Data | None = None
+        self,
+        split: str = "valid",
+        corpus: str | os.PathLike[str] | Data | None = None,
+        *,
+        length: int | None = None,
     ) -> dict[str, float]:
         """loss, perplexity, bits_per_byte and tokens over a whole split. Worked out once, then stored.
 
-        Pass `corpus` if the run's files have moved since it was trained.
+        Pass `corpus` if the run's files have moved since it was trained, and `length` to score in windows of
+        another length than it was trained on.
         """
+        split = score_name(split, length)
         if self.status != "finished":
             raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
         if not self.has_score(split):
@@ -124,14 +162,21 @@ class Run:
                 corpus = load_data(corpus or stored["origin"], settings)
             if corpus.hash != stored["hash"]:
                 raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
+            part, _, window = split.partition("@")
+            if window:
+                length = int(window) if length is None and window.isdecimal() else length
+                check_length(length, settings, corpus)
+                settings = settings.model_copy(update={"max_seq_len": length})
             model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model
             device = pick_device("cpu" if settings.device == "cpu" else "auto")
-            scores = make_task(corpus, settings).score(model.to(device), split)
+            with within_memory(0, device):
+                measured = make_task(corpus, settings).score(model.to(device), part)
+            scores = {name: value if math.isfinite(value) else None for name, value in measured.items()}
             with self._folder.lock():
                 self._record = self._folder.record() or self._record
                 self._record["scores"][split] = scores
                 self._folder.write_record(self._record)
-        return dict(self._record["scores"][split])
+        return {name: math.nan if x is None else x for name, x in self._record["scores"][split].items()}
 
     def has_score(self, split: str) -> bool:
         return split in self._record.get("scores", {})

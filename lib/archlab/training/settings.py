@@ -8,9 +8,13 @@ from pydantic import Field, model_validator
 
 from archlab.data.corpus import DataConfig
 from archlab.data.generated import SYMBOLS
-from archlab.errors import unknown, warn
+from archlab.errors import ArchlabError, unknown, warn
 from archlab.models.config import ModelConfig
+from archlab.models.own.layers import named_arguments
+from archlab.training import registry
 from archlab.training.variants import SIZES, VARIANTS
+
+READ_AHEAD = ("sort", "parse")  # the tasks with no causal mask
 
 
 class Settings(DataConfig, ModelConfig):
@@ -117,6 +121,11 @@ class Settings(DataConfig, ModelConfig):
             )
         if self.learning_rule == "pure" and self.routing in ("soft", "topk"):
             raise ValueError("pure feedback has no error for a router's layers; use hybrid")
+        if self.has_mixer and (self.learning_rule == "pure" or self.ortho_lambda):
+            what = "the penalty" if self.ortho_lambda else "pure feedback"
+            raise ValueError(
+                f"{what} acts on attention's projections, which a mixer replaces; write a kernel"
+            )
         if self.ortho_lambda and self.depth == "ode":
             raise ValueError(
                 "the penalty needs one W_Q and W_K a layer, and depth='ode' generates them from t"
@@ -125,7 +134,7 @@ class Settings(DataConfig, ModelConfig):
 
     @model_validator(mode="after")
     def _task_fits(self) -> Self:
-        if self.task in ("sort", "parse") and self.causal:
+        if self.task in READ_AHEAD and self.causal:
             raise ValueError(f"task={self.task!r} reads the whole sequence, so it needs causal=False")
         if self.task == "sort" and self.sort_items > self.max_seq_len:
             raise ValueError(f"sort_items={self.sort_items} is more than max_seq_len={self.max_seq_len}")
@@ -135,6 +144,7 @@ class Settings(DataConfig, ModelConfig):
             (self.attention, self.routing, self.depth, self.feed_forward)
             != ("softmax", "none", "stacked", "mlp")
             or self.refines
+            or self.layer
             or self.ortho_lambda
         ):
             raise ValueError(
@@ -205,21 +215,44 @@ _ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
 
 
 def variants() -> list[str]:
-    """The names that `build`, `train` and `compare` take."""
-    return list(VARIANTS)
+    """The names that `build`, `train` and `compare` take: the built-in ones, then those registered."""
+    return registry.names()
+
+
+def split_options(
+    variant: str, recipe: registry.Recipe, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Flat keywords as settings, with `size` spelt out, and the options of the variant's own layer."""
+    settings, fields = dict(keywords), Settings.model_fields
+    options = settings.pop("options", None) or {}
+    if not isinstance(options, Mapping):
+        raise ArchlabError(f"options={options!r}: should be a dict of your layer's options")
+    if (size := settings.pop("size", None)) is not None:
+        if not isinstance(size, str) or size not in SIZES:
+            raise unknown("size", size, SIZES)
+        settings = SIZES[size] | settings
+    own = named_arguments(recipe.layer) if recipe.layer else {}
+    for name in options:
+        if not recipe.takes(name, ()):
+            raise unknown(f"option of {variant}:", name, own)
+    flat = [name for name in settings if name not in fields]
+    if stray := [name for name in flat if not recipe.takes(name, fields)]:
+        raise unknown("setting", stray[0], [*fields, *own])
+    return settings, {name: settings.pop(name) for name in flat} | dict(options)
 
 
 def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
-    if not isinstance(variant, str) or variant not in VARIANTS:
-        raise unknown("variant", variant, VARIANTS)
-    overrides = (
-        {"causal": False, **overrides} if overrides.get("task") in ("sort", "parse") else dict(overrides)
-    )
-    if (size := overrides.pop("size", None)) is not None:
-        if not isinstance(size, str) or size not in SIZES:
-            raise unknown("size", size, SIZES)
-        overrides = SIZES[size] | overrides
-    settings, usual = Settings.read({**VARIANTS[variant], **overrides}), Settings.read(VARIANTS[variant])
+    return settings_of(variant, registry.recipe(variant), overrides)
+
+
+def settings_of(variant: str, recipe: registry.Recipe, overrides: Mapping[str, Any]) -> Settings:
+    overrides, options = split_options(variant, recipe, overrides)
+    values = recipe.settings | overrides
+    values = ({"causal": False} if values.get("task") in READ_AHEAD else {}) | values
+    settings, usual = Settings.read(values), Settings.read(VARIANTS[recipe.base])
+    if recipe.layer:
+        layer = recipe.describe(options, settings.model_dump() | {"head_dim": settings.head_dim})
+        settings = Settings.read(values | {"layer": layer})
     for name, switch in settings.idle().items():
         if getattr(settings, name) != getattr(usual, name):
             warn(f"{name} has no effect on {variant} with {switch}={getattr(settings, switch)!r}")
@@ -227,11 +260,12 @@ def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
 
 
 def describe(variant: str, settings: Mapping[str, Any]) -> str:
-    """How stored settings differ from their variant, as `name=value` words."""
-    usual = Settings.read(VARIANTS.get(variant, {})).model_dump()
-    shown = (name for name in settings if name not in ("device", "precision"))
+    """How stored settings differ from their variant, or a user's from `baseline`, as `name=value` words."""
+    usual = Settings.read(VARIANTS.get(variant, VARIANTS["baseline"])).model_dump()
+    shown = {name: value for name, value in settings.items() if name not in ("device", "precision")}
+    changed = [(name, value) for name, value in shown.items() if name != "layer" and value != usual.get(name)]
+    if layer := shown.get("layer"):
+        changed[:0] = [(layer["kind"], f"{layer['name']}@{layer['code'][:6]}"), *layer["options"].items()]
     return " ".join(
-        f"{name}={json.dumps(settings[name]).strip(chr(34))}"
-        for name in shown
-        if settings[name] != usual.get(name)
+        f"{name}={json.dumps(value, ensure_ascii=False).strip(chr(34))}" for name, value in changed
     )

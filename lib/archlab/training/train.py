@@ -17,6 +17,7 @@ from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, runs_dir
 from archlab.models.cost import count_parameters, flops_per_token
 from archlab.models.language_model import LanguageModel
+from archlab.models.own.code import KNOWN, Code
 from archlab.progress import progress_bar
 from archlab.training import hardware, store
 from archlab.training.loop import Callback, Trainer
@@ -37,6 +38,7 @@ class Job:
     variant: str
     settings: Settings
     corpus: Data
+    code: Code | None = None  # of a user's layer, for workers
 
     @classmethod
     def read(cls, variant: str, corpus: CorpusLike, overrides: Mapping[str, Any]) -> "Job":
@@ -57,7 +59,7 @@ class Job:
         kind = Treebank if settings.task == "parse" else Corpus
         data: Any = corpus if isinstance(corpus, kind) else load_data(corpus, settings)
         make_task(data, settings)  # refuses a corpus that is too small, before anything is stored
-        return cls(variant, settings, data)
+        return cls(variant, settings, data, KNOWN.get(settings.layer.code) if settings.layer else None)
 
     def settled(self, machines: Sequence[dict[str, Any]]) -> "Job":
         return replace(self, settings=hardware.settle(self.settings, machines))

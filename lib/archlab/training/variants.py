@@ -77,9 +77,16 @@ _TIMED: dict[str, dict[str, Any]] = {
 
 VARIANTS: dict[str, dict[str, Any]] = {"classic": {}, "baseline": _BASELINE, "favor-twin": _TWIN, **_OKADFA}
 VARIANTS |= {"geometric-twin": _GEOMETRIC_TWIN, **_GEOMETRIC, "poh-twin": _POH_TWIN, **_POH, **_TIMED}
+# A mixer brings its own projections, so rotation, q and k's norm and a zeroed output cannot be applied to it.
+FOR_MIXERS = {"positions": "learned", "qk_norm": False, "zero_init": False}
+VARIANTS["mixer-twin"] = _BASELINE | FOR_MIXERS
 # The plain model that differs from a variant only by its idea. `compare` adds it.
 TWINS = dict.fromkeys(_OKADFA, "favor-twin") | dict.fromkeys(_GEOMETRIC, "geometric-twin")
 TWINS |= dict.fromkeys(_POH, "poh-twin") | dict.fromkeys(_TIMED, "baseline")
+
+FAMILIES = dict.fromkeys(VARIANTS, "softmax controls") | dict.fromkeys(_OKADFA, "FAVOR+ and feedback")
+FAMILIES |= dict.fromkeys(_GEOMETRIC, "curvature") | dict.fromkeys(_POH, "routing and refinement")
+FAMILIES |= dict.fromkeys(_TIMED, "depth as time")
 
 # The published sizes of the curvature study, which `size=` gives to any variant.
 SIZES = {

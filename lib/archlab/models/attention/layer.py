@@ -1,3 +1,5 @@
+from typing import Any
+
 from torch import Tensor, nn
 
 from archlab.models.attention.favor import FavorKernel
@@ -5,9 +7,10 @@ from archlab.models.attention.geometric import GeometricKernel, starting_rho
 from archlab.models.attention.masks import Mask
 from archlab.models.attention.routing import HeadRouter, Routing
 from archlab.models.attention.softmax import SoftmaxKernel
-from archlab.models.cache import Awake, Cache
+from archlab.models.cache import Awake, Cache, unwrap
 from archlab.models.config import ModelConfig
 from archlab.models.norms import EPS
+from archlab.models.own.layers import OwnKernel
 from archlab.models.positions import Rotary
 
 
@@ -48,7 +51,7 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
         rotary = config.positions == "rotary"
         self.rotary = Rotary(config.head_dim, config.max_seq_len, config.rotary_base) if rotary else None
-        self.kernel = make_kernel(config)
+        self.kernel: Any = OwnKernel(config) if config.layer else make_kernel(config)
         routed = config.routing != "none"
         self.routing = Routing(config.n_heads, router or make_router(config)) if routed else None
         self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias and config.attention_bias)
@@ -78,7 +81,7 @@ class Attention(nn.Module):
         self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None, *, context: Tensor | None = None
     ) -> Tensor:
         """[B, T, D] -> [B, T, D]. With `context` [B, S, D], keys and values come from it instead of x."""
-        awake, cache = (cache, cache.cache) if isinstance(cache, Awake) else (None, cache)
+        awake, cache = unwrap(cache)
         if cache is None or context is not None:
             mixed = self.kernel(*self.heads(x, context, awake=awake), mask)
         else:

@@ -103,9 +103,10 @@ class Shared(_Timed):
             Offsets({name: shape for name, shape in shapes.items() if name.startswith(f"{part}.")})
             for part in varying
         )
-        widths = {gate: shapes[names[0]][-1] for gate, names in _GATED.items()}
-        gated = config.depth == "gated" and config.gates != "none"
-        self.gates = Gates(widths, config.gates == "mlp") if gated else None
+        self.gates = None
+        if config.depth == "gated" and config.gates != "none":
+            widths = {gate: shapes[names[0]][-1] for gate, names in _GATED.items()}
+            self.gates = Gates(widths, config.gates == "mlp")
 
     def _usual(self) -> Weights:
         named = (*self.block.named_parameters(), *self.block.named_buffers())

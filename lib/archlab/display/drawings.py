@@ -1,0 +1,91 @@
+"""A folder of figures, each a PNG and its CSV. `figures.json` says how one becomes the other."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from archlab.display import anatomy, charts, curvature, plots, sentences
+from archlab.display.tables import write_table
+from archlab.display.theme import captioned, png
+from archlab.errors import ArchlabError, unknown
+from archlab.files import write_atomically
+
+INDEX = "figures.json"
+# Only these can be named in an index, so redrawing a folder runs no code of its choosing.
+_PLOTS: dict[str, Callable[..., Figure]] = {
+    f"{module.__name__.rpartition('.')[2]}.{name}": plot
+    for module in (anatomy, charts, curvature, plots, sentences)
+    for name, plot in vars(module).items()
+    if hasattr(plot, "__wrapped__")
+}
+
+
+def _index(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / INDEX).read_text("utf-8-sig")))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError):
+        raise ArchlabError(f"{folder / INDEX} is damaged; delete it and run its notebook again") from None
+
+
+def save(
+    folder: Path,
+    name: str,
+    plot: Callable[..., Figure],
+    table: pd.DataFrame,
+    caption: str,
+    options: dict[str, Any],
+) -> None:
+    write_table(table, folder / f"{name}.csv")
+    types = table.infer_objects().dtypes
+    entry: Any = {
+        "plot": next((key for key, known in _PLOTS.items() if known is plot), None),
+        "options": options,
+        "caption": caption,
+        "text": [column for column, kind in types.items() if kind.kind not in "biuf"],
+        "real": [column for column, kind in types.items() if kind.kind == "f"],
+    }
+    try:
+        entry = entry["plot"] and json.loads(json.dumps(entry, default=lambda value: value.tolist()))
+    except (TypeError, AttributeError):
+        entry = None
+    # From the file, so that the picture is the one that a redraw gives. A user's own plot is drawn only now.
+    figure = _drawn(folder, name, entry) if entry else captioned(plot(table, **options), caption)
+    write_atomically(folder / f"{name}.png", png(figure))
+    entries = sorted((_index(folder) | {name: entry}).items())
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(x, ensure_ascii=False)}" for key, x in entries if x)
+    write_atomically(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
+
+
+def _drawn(folder: Path, name: str, entry: dict[str, Any]) -> Figure:
+    if entry["plot"] not in _PLOTS:
+        raise unknown("plot", entry["plot"], _PLOTS)
+    table = pd.read_csv(
+        folder / f"{name}.csv",
+        converters=dict.fromkeys(entry["text"], lambda cell: re.sub("^'(?='*[-=+@\t])", "", cell)),
+        dtype=dict.fromkeys(entry["real"], float),
+    )
+    return captioned(_PLOTS[entry["plot"]](table, **entry["options"]), entry["caption"])
+
+
+def drawings(folder: Path) -> Iterator[tuple[Path, Figure]]:
+    """Each figure of a folder, drawn from its CSV, with the path of its PNG."""
+    for name, entry in _index(folder).items():
+        try:
+            yield folder / f"{Path(name).name}.png", _drawn(folder, Path(name).name, entry)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ArchlabError(
+                f"cannot draw {name} from {folder / name}.csv ({type(error).__name__}: {error}); "
+                "restore that file or run its notebook again"
+            ) from None
+
+
+def redraw(folder: Path) -> None:
+    for path, figure in drawings(folder):
+        write_atomically(path, png(figure))

@@ -1,0 +1,154 @@
+"""What a comparison found, and what can be asked of it afterwards."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from archlab.diagnostics.audit import Report
+from archlab.errors import unknown, warn
+from archlab.studies import budgets
+from archlab.studies.entrants import read_seeds
+from archlab.studies.statistics import judge, means
+from archlab.studies.sweeps import Sweeper, sweeper
+from archlab.studies.tuning import in_words
+from archlab.training.runs import check_length
+from archlab.training.tasks import MEASURES
+from archlab.training.train import Job
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Study:
+    """What `compare` found. `runs` has a row a run, `table` a row a variant."""
+
+    runs: pd.DataFrame
+    tuning: pd.DataFrame
+    audits: dict[str, Report]
+    baseline: str
+    corpus: str
+    split: str
+    margin: float
+    level: float
+    _jobs: dict[str, Job]
+    _where: dict[str, Any]
+    twins: dict[str, str] = field(default_factory=dict)  # the label of each variant's twin
+    chosen: dict[str, dict[str, Any]] = field(default_factory=dict)  # each variant's point of the grid
+    score_length: int | None = None  # of the windows scored, if not the length trained on
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        verdicts = judge(self.runs, self.baseline, self.margin, level=self.level)
+        costs = self.runs.groupby("variant", as_index=False).agg(
+            lr=("lr", "first"),
+            parameters=("parameters", "first"),
+            flops_per_token=("flops_per_token", "first"),
+            train_seconds=("train_seconds", "median"),
+        )
+        table = means(self.runs, self.level)
+        table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
+        table = table.fillna({"verdict": "control"})
+        for name in ("steps", "d_model"):
+            table[name] = [getattr(self._jobs[label].settings, name) for label in table.variant]
+        if any(self.chosen.values()):
+            table["options"] = [in_words(self.chosen[label]) for label in table.variant]
+        if set(self.twins.values()) - {self.baseline}:
+            table = table.merge(
+                pd.concat(map(self._against_twin, sorted(set(self.twins.values())))), how="left"
+            )
+        measures = self.runs.groupby("variant")[MEASURES[self._jobs[self.baseline].settings.task]].mean()
+        return table.join(measures, "variant")
+
+    def _against_twin(self, twin: str) -> pd.DataFrame:
+        family = [twin, *(label for label, its in self.twins.items() if its == twin)]
+        judged = judge(self.runs[self.runs.variant.isin(family)], twin, self.margin, level=self.level)
+        judged = judged.set_index("variant")[["difference", "ci_low", "ci_high", "p_holm", "verdict"]]
+        return judged.add_prefix("twin_").reset_index().assign(twin=twin)
+
+    def against(self, control: str) -> "Study":
+        """The same runs, judged against another of their variants."""
+        if control not in self._jobs:
+            raise unknown("control", control, self._jobs)
+        return replace(self, baseline=control)
+
+    def step_seconds(self) -> pd.Series:
+        """For each row of `table`, a training step timed now, on this machine, with the variants in turn."""
+        return self.table.variant.map(budgets.step_seconds(self._jobs, timed=10))
+
+    def at_length(self, length: int) -> "Study":
+        """The same runs, scored in windows of `length` tokens. Nothing is trained again."""
+        for job in self._jobs.values():
+            check_length(length, job.settings, job.corpus)
+        with sweeper(**self._where, split=self.split) as runner:
+            runs = train_seeds(self._jobs, self.seeds, runner.at_length(length))
+        return replace(self, runs=runs, score_length=int(length))
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Every setting of each variant as it was trained, but the seed."""
+        return {label: job.settings.model_dump(exclude={"seed"}) for label, job in self._jobs.items()}
+
+    @property
+    def scope(self) -> str:
+        """What was scored, for a title or a caption."""
+        length = f", in windows of {self.score_length} tokens" if self.score_length else ""
+        return f"{self.corpus}, {self.split} split, {len(self.seeds)} seeds{length}"
+
+    @property
+    def seeds(self) -> list[int]:
+        return [int(seed) for seed in self.runs.seed.unique()]
+
+    def confirm(self, seeds: int | None = None, **where: Any) -> "Study":
+        """The same comparison at the same rates, with fresh seeds, on test data. Do it once, at the end.
+
+        The number of `seeds`, `workers`, `cluster` and `progress` are the study's own unless given.
+        """
+        if self.split == "test":
+            return self
+        if stray := where.keys() - self._where.keys():
+            raise unknown("argument", min(stray), self._where)
+        place: dict[str, Any] = {"workers": None, "cluster": None} if where.keys() - {"progress"} else {}
+        fresh = [seed + CONFIRMING_SEEDS for seed in read_seeds(self.seeds if seeds is None else seeds)]
+        with sweeper(**(self._where | place | where), split="test") as runner:
+            runs = train_seeds(self._jobs, fresh, runner.at_length(self.score_length))
+        return replace(self, runs=runs, split="test")
+
+    def plot(self) -> "Figure":
+        """Each variant's difference from the baseline, with its interval and verdict."""
+        from archlab.display.plots import verdicts
+        from archlab.display.theme import captioned
+
+        figure = verdicts(self.table, self.margin, self.level)
+        return captioned(figure, self.scope)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
+        from archlab.display.export import export_study
+
+        return export_study(self, folder)
+
+    def __repr__(self) -> str:
+        columns = ["variant", "lr", "mean", "difference", "ci_low", "ci_high", "p_holm", "verdict"]
+        columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
+        columns += [name for name in ("options", "accuracy") if name in self.table]
+        columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
+        columns += [name for name in ("steps", "d_model") if self.table[name].nunique() > 1]
+        body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
+        return f"Loss in nats on {self.scope}, margin {self.margin:g}\n{body}"
+
+
+def train_seeds(jobs: Mapping[str, Job], seeds: Sequence[int], runner: Sweeper) -> pd.DataFrame:
+    # Seed by seed, so that a drift in the machine's speed falls on every variant alike.
+    trials = [(label, job.but(seed=seed)) for seed in seeds for label, job in jobs.items()]
+    runs = runner.table([job for _, job in trials], [label for label, _ in trials], "seeds")
+    for label, count in runs[runs.status == "diverged"].variant.value_counts().items():
+        warn(f"{count} of {len(seeds)} runs of {label} diverged")
+    return runs
