@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Tiny models gain nothing from threads, so each core takes tests of its own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 .PHONY: figures lab test lint notebooks lock
 
@@ -11,9 +13,9 @@ lab: .venv/.installed  ## open the notebooks in JupyterLab
 	$(BIN)/archlab lab
 
 test: lint  ## lint, types, unit tests, and the notebooks under nbval with an empty run store
-	$(BIN)/pytest -q tests
-	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && \
-		ARCHLAB_RUNS=$$store $(BIN)/pytest -q --nbval-lax --nbval-current-env notebooks
+	$(PYTEST) --dist worksteal tests
+	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && ARCHLAB_RUNS=$$store LOKY_MAX_CPU_COUNT=1 \
+		$(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

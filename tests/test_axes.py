@@ -9,6 +9,8 @@ import archlab
 from archlab.training.train import Job
 from own_layers import Mixer, Tempered
 
+# Random feedback learns slowly, and hardly at all in a narrower model.
+PATIENT = {"steps": 60, "d_model": 32}
 AXES = {
     "kernel": {
         "favor": {"attention": "favor"},
@@ -23,7 +25,8 @@ AXES = {
     },
     "feed-forward": {"ssm": {"feed_forward": "ssm", "ssm_states": 4}},
     "depth": {depth: {"depth": depth} for depth in ("tied", "gated", "ode")},
-    "rule": {rule: {"learning_rule": rule} for rule in ("checkpointed", "hybrid", "pure")},
+    "rule": {"checkpointed": {"learning_rule": "checkpointed"}}
+    | {rule: {"learning_rule": rule, **PATIENT} for rule in ("hybrid", "pure")},
     "penalty": {"ortho": {"ortho_lambda": 1e-4}},
 }
 CHOICES = {name: settings for axis in AXES.values() for name, settings in axis.items()}
@@ -39,12 +42,12 @@ REFUSED = {
     "generates them from t": [("ode", "ortho")],
 }
 REASONS = {pair: reason for reason, pairs in REFUSED.items() for pair in pairs}
-SIZE = {"d_model": 16, "n_heads": 2, "n_layers": 2, "max_seq_len": 6, "batch_size": 16, "steps": 40}
+SIZE = {"d_model": 16, "n_heads": 2, "n_layers": 2, "max_seq_len": 4, "batch_size": 32, "steps": 25}
 # A recipe with none of the parts that defeat some method.
 RECIPE = {
     "base": "favor-twin",
     "zero_init": False,
-    "diagnostics_every": 40,
+    "diagnostics_every": 1000,
     "device": "cpu",
     "precision": "fp32",
 }
@@ -53,7 +56,7 @@ RECIPE = {
 @pytest.mark.parametrize("pair", PAIRS, ids=" + ".join)
 def test_pair(pair, text):
     with pytest.raises(archlab.ArchlabError, match=REASONS[pair]) if pair in REASONS else nullcontext():
-        archlab.register("both", **RECIPE, **SIZE, **CHOICES[pair[0]], **CHOICES[pair[1]])
+        archlab.register("both", **RECIPE | SIZE | CHOICES[pair[0]] | CHOICES[pair[1]])
     if pair in REASONS:
         return
     job = Job.read("both", text, {})
@@ -64,4 +67,5 @@ def test_pair(pair, text):
         trainer.step()
     # Letter frequencies alone cannot get below their own entropy.
     shares = job.corpus.valid.bincount() / len(job.corpus.valid)
-    assert trainer.final_score()["loss"] < -shares.xlogy(shares).sum() - 0.3
+    entropy = -float(shares.xlogy(shares).sum())
+    assert trainer.final_score()["loss"] < entropy - 0.3

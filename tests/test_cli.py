@@ -6,7 +6,10 @@ import pytest
 
 import archlab
 from archlab.cli import main
-from helpers import SMALL, TINY
+from archlab.models.own.code import KNOWN
+from helpers import ROOT, SMALL, TINY
+
+LAYERS = ROOT / "tests/own_layers.py"
 
 
 def flags(settings):
@@ -47,6 +50,49 @@ def test_audit_exits_with_its_verdict(shell):
     assert code == 1 and not json.loads(out)["passed"]
 
 
+@pytest.mark.parametrize(("name", "code"), [("Plain", 0), ("Mixer", 0), ("MaskedMixer", 0), ("Leaky", 1)])
+def test_audit_takes_a_class_in_a_file(shell, name, code):
+    assert shell("audit", f"{LAYERS}:{name}", *flags(SMALL))[0] == code
+
+
+def test_a_fault_in_the_file_is_one_line_with_its_place(shell, tmp_path):
+    (tmp_path / "mine.py").write_text("import torch\n\nnn.Module\n")
+    assert shell("audit", f"{tmp_path}/mine.py:Mine")[2].startswith(
+        "error: mine.py fails at line 3: NameError"
+    )
+
+
+def test_a_class_in_a_file_is_compared_exported_and_sampled(shell, text, tmp_path):
+    mine = f"{LAYERS}:Plain"
+    options = ["--seeds", 2, "--workers", 1, "--no-tune", "--option", "sharpness=2", "--json", *flags(SMALL)]
+    out = shell(
+        "compare", mine, "--corpus", text, "--ladder", "steps=2,4", "--export", tmp_path / "a", *options
+    )[1]
+    result = json.loads(out)
+    assert [row["steps"] for row in result["table"]] == [2, 2, 4, 4] and result["trend"][0]["variant"] == mine
+    assert (tmp_path / "a/report.html").exists() and (tmp_path / "a/steps=4/table.tex").exists()
+    run = archlab.load_run(result["runs"][0]["run_id"])
+    assert run.settings["layer"]["options"] == {"sharpness": 2}
+    expected = run.generate("the", 9)
+    KNOWN.clear()
+    assert "--layer FILE.py:CLASS" in shell("generate", run.id)[2]
+    assert shell("generate", run.id, "the", "--max-new-tokens", 9, "--layer", mine)[1] == expected + "\n"
+
+
+def test_init_writes_a_workbook_and_replaces_nothing(shell, tmp_path):
+    book = tmp_path / "mon cahier é"
+    assert shell("init", book)[0] == shell("init", book)[0] == 0
+    assert [path.name for path in sorted(book.glob("notebooks/*"))] == sorted(
+        p.name for p in ROOT.glob("notebooks/*.ipynb")
+    )
+    assert (book / "docs/findings.md").exists() and list(book.glob("figures/reference/*/claims.csv"))
+    (edited := book / "notebooks/05_statistical_validation.ipynb").write_text("mine")
+    (book / "notebooks/01_architecture.ipynb").unlink()
+    code, _, err = shell("init", book)
+    assert code == 1 and edited.name in err and edited.read_text() == "mine"
+    assert not (book / "notebooks/01_architecture.ipynb").exists()
+
+
 def test_compare_confirms(shell, text):
     options = [
         "--seeds",
@@ -78,6 +124,13 @@ def test_compare_confirms(shell, text):
         (["train", "classic", "--lr", 100, *flags(TINY)], "diverged"),
         (["generate", "abc"], "no run 'abc'"),
         (["compare", "baseline"], "at least two"),
+        (["audit", "absent.py:Mine"], "no Python file at"),
+        (["audit", f"{LAYERS}:Plian"], "did you mean 'Plain'"),
+        (["audit", LAYERS], "name a class in that file too"),
+        (["audit", f"{LAYERS}:Plain", "--option", "sharpnes=2"], "did you mean 'sharpness'"),
+        (["compare", f"{LAYERS}:Plain", "--grid", "sharpness"], "should be NAME=A,B"),
+        (["compare", f"{LAYERS}:Leaky", *flags(TINY)], "fails the audit"),
+        (["compare", "baseline", "classic", "--export", LAYERS], "is a file"),
         (["bench", "stpe"], "did you mean 'step'"),
         (["trian"], "No such command"),
     ],

@@ -147,7 +147,7 @@ def test_bad_requests_are_refused_with_the_cause(tmp_path, text, monkeypatch):
         (["embeded"], {}, "did you mean 'embedded'"),
         ([tmp_path / "gone.txt"], {}, "no text file or folder"),
         ([tmp_path / "nothing"], {}, "has no text files"),
-        ([saved(tmp_path, TEXT, "rows.csv")], {}, "is a table"),
+        ([saved(tmp_path, TEXT, "rows.csv")], {}, "no column named 'text'"),
         ([text, "words"], {}, "'word'"),
         ([text], {"vocab_size": 50}, "char sets its own"),
         ([text], {"encoding": "klingon"}, "unknown text encoding"),

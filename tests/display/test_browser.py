@@ -84,20 +84,16 @@ def test_architecture(run_in_lab):
     expect(page.locator(".widget-html", has_text="<i>the")).to_be_visible()
 
 
-def test_statistical_validation(run_in_lab):
-    page = run_in_lab("05_statistical_validation")
-    for label in ("seeds", "margin", "level"):
-        assert_slider_changes_its_picture(page, label)
-
-
 @pytest.mark.parametrize(
     ("notebook", "labels"),
     [
         ("02_gradient_quality", ["layer", "λ"]),
         ("03_attention_similarity", ["features", "scale"]),
         ("04_geometry_analysis", ["κ", "query_length"]),
+        ("05_statistical_validation", ["seeds", "margin", "level"]),
         ("06_routing_and_refinement", ["temperature", "iterations", "penalty", "sentence"]),
         ("07_depth_as_time", ["t"]),
+        ("08_your_own_variant", ["layer"]),
     ],
 )
 @pytest.mark.skipif(

@@ -19,6 +19,7 @@ from archlab.studies import executors
 from archlab.training import hardware
 from archlab.training.train import Job
 from helpers import TINY, python, same_weights, wait_until
+from own_layers import Plain
 
 RUNS = [{"seed": seed} for seed in range(4)]
 SLOW = TINY | {"steps": 150, "dropout": 0.1}
@@ -222,6 +223,18 @@ def test_a_cluster_needs_none_of_this_machines_files(dask, text, monkeypatch):
 def test_a_cluster_takes_other_tasks(dask, task):
     table = archlab.sweep([{}], cluster=dask.address, split="test", task=task, **TINY)
     assert archlab.load_run(table.run_id[0]).evaluate("test")["loss"] == table.score[0] > 0
+
+
+def test_a_cluster_trains_a_class_from_a_cell_and_sees_an_edit(dask, text, monkeypatch):
+    cell = {"__name__": "__main__", "Plain": Plain, "SHARP": 1.0}
+    exec("class Mine(Plain):\n def forward(self, q, *rest): return super().forward(SHARP * q, *rest)", cell)
+    archlab.register("mine", kernel=cell["Mine"])
+    for cell["SHARP"] in (1.0, 9.0):
+        monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-there")
+        there = archlab.sweep([{"variant": "mine"}], text, cluster=dask.address, **TINY)
+        monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-here")
+        with hardware.threads(1):
+            assert archlab.train("mine", text, **TINY).val_loss == there.score[0]
 
 
 def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import archlab
 from archlab.training.fast import computing, linear, loss
-from archlab.training.muon import Muon
+from archlab.training.muon import Muon, orthogonalise
 from helpers import FAMILIES, TINY, shaken
 
 CPU = torch.device("cpu")
@@ -122,3 +122,11 @@ def test_batched_muon_equals_torchs(dtype):
             optimizer.step()
     for began, one, other in zip(start, ours, theirs, strict=True):
         assert (one - other).norm() < 0.03 * (other - began).norm()  # torch's own rounding is bf16's
+
+
+@pytest.mark.parametrize("rank", [1, 5, 64])
+def test_muons_iteration_on_the_small_side_equals_the_plain_one_in_float64(rank):
+    left, right, noise = (x.detach() for x in tensors(rank, (2, 64, rank), (2, rank, 192), (2, 64, 192)))
+    x = left @ right + 1e-4 * noise
+    expected = orthogonalise(x.double())
+    assert (orthogonalise(x) - expected).norm() < 5e-4 * expected.norm()

@@ -1,7 +1,6 @@
 """A folder of figures, each a PNG and its CSV. `figures.json` says how one becomes the other."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -66,11 +65,11 @@ def save(
 def _drawn(folder: Path, name: str, entry: dict[str, Any]) -> Figure:
     if entry["plot"] not in _PLOTS:
         raise unknown("plot", entry["plot"], _PLOTS)
-    table = pd.read_csv(
-        folder / f"{name}.csv",
-        converters=dict.fromkeys(entry["text"], lambda cell: re.sub("^'(?='*[-=+@\t])", "", cell)),
-        dtype=dict.fromkeys(entry["real"], float),
-    )
+    path, text = folder / f"{name}.csv", entry["text"]
+    table = pd.read_csv(path, dtype=dict.fromkeys(entry["real"], float) | dict.fromkeys(text, str))
+    if text:  # as written, even where that is "NA" or nothing
+        written = pd.read_csv(path, usecols=text, dtype=str, na_filter=False)
+        table[text] = written[text].replace("^'(?='*[-=+@\t])", "", regex=True)
     return captioned(_PLOTS[entry["plot"]](table, **entry["options"]), entry["caption"])
 
 

@@ -1,0 +1,132 @@
+"""Tables as pandas, Excel and others save them, against the same text as a clean file."""
+
+import gzip
+import json
+import unicodedata
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import archlab
+from archlab.data import sources, tables
+from archlab.data.overlap import PASSAGE, repeated_shares
+from helpers import prose
+
+ROWS = ['She said, "no"; twice.', "", "NA", "1984", "=1+1", " a\tb ", "two\nlines", *prose(60).splitlines()]
+SCRIPTS = ["Привет, мир", "你好，世界", "مرحبا بالعالم", "नमस्ते 🙂", "a\u2028b\x0cc"]
+
+
+def frame(rows=ROWS, name="text"):
+    return pd.DataFrame({"id": range(len(rows)), name: rows})
+
+
+def json_lines(path, rows, **options):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), **options)
+
+
+SAVERS = {
+    "pandas.csv": lambda path, rows: frame(rows).to_csv(path),
+    "alone.csv": lambda path, rows: frame(rows)[["text"]].to_csv(path, index=False),
+    "excel.CSV": lambda path, rows: frame(rows, "Text ").to_csv(
+        path, sep=";", encoding="utf-8-sig", lineterminator="\r\n"
+    ),
+    "hint.csv": lambda path, rows: path.write_text("sep=|\n" + frame(rows).to_csv(sep="|") + "\n\n", "utf-8"),
+    "unicode text.tsv": lambda path, rows: frame(rows).to_csv(path, sep="\t", encoding="utf-16"),
+    "zipped.csv.gz": lambda path, rows: frame(rows).to_csv(path),
+    "pandas.jsonl": lambda path, rows: frame(rows, "body").to_json(path, orient="records", lines=True),
+    "windows é.ndjson": lambda path, rows: json_lines(
+        path,
+        [{"text": row.replace("\n", "\r\n"), "by": "x"} for row in rows],
+        encoding="utf-8-sig",
+        newline="\r\n",
+    ),
+    "bare.jsonl": lambda path, rows: json_lines(
+        path, [unicodedata.normalize("NFD", r) for r in rows], encoding="utf-8"
+    ),
+    "pandas.parquet": lambda path, rows: frame([row or None for row in rows]).to_parquet(
+        path, row_group_size=7
+    ),
+    "ended.parquet": lambda path, rows: frame([row and row + "\n" for row in rows], "line").to_parquet(path),
+}
+
+
+def clean(tmp_path, rows):
+    (tmp_path / "clean.txt").write_text("\n".join(rows) + "\n", "utf-8", newline="\n")
+    return archlab.load_corpus(tmp_path / "clean.txt")
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_table_gives_the_tokens_of_the_clean_file(tmp_path, name):
+    SAVERS[name](tmp_path / name, SCRIPTS + ROWS)
+    assert archlab.load_corpus(tmp_path / name).hash == clean(tmp_path, SCRIPTS + ROWS).hash
+
+
+def test_a_western_csv_with_its_column_named(tmp_path):
+    frame(name="résumé").assign(text="other").to_csv(tmp_path / "a.csv", encoding="cp1252")
+    with pytest.warns(archlab.ArchlabWarning, match="Windows-1252"):
+        run = archlab.train(
+            corpus=tmp_path / "a.csv", text_column="résumé", steps=1, d_model=8, max_seq_len=4
+        )
+    assert run.corpus_hash == clean(tmp_path, ROWS).hash and run.evaluate("test")["tokens"]
+
+
+def test_a_folder_of_split_tables_beside_a_readme(tmp_path):
+    (folder := tmp_path / "set/data").mkdir(parents=True)
+    (folder.parent / "README.md").write_text("about")
+    parts = {name: prose(30, seed) for seed, name in enumerate(("train", "validation", "test"))}
+    for name, part in parts.items():
+        frame(part.splitlines()).to_parquet(folder / f"{name}-00000-of-00001.parquet")
+    with pytest.warns(archlab.ArchlabWarning, match="not tables: README.md"):
+        corpus = archlab.load_corpus(folder.parent)
+    assert [corpus.decode(corpus.ids(split)) for split in sources.SPLITS] == list(parts.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"title,body\na,b\n", "no column named 'text'; set text_column to one of 'title', 'body'"),
+        ("a.csv", b"text,text\na,b\n", "more than one column named 'text'"),
+        ("a.csv", b"id,text\n1,a\n2,b, and c\n", r"line 3: 3 cell\(s\) under a header of 2"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: unexpected end of data"),
+        ("a.csv", b"", "is empty"),
+        ("a.csv", b"text\n", "is empty"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', "line 2 is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', "line 3 has no 'text'"),
+        ("a.jsonl", b'{"q": "a", "a": "b"}\n', "set text_column to one of 'q', 'a'"),
+        ("a.jsonl", b'[{"text": "a"}]\n', "line 1 is not an object"),
+        ("a.jsonl", b'{"text": ["a"]}\n', "line 1: the text column holds a list"),
+        ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: U.D83D is not a character"),
+        ("a.jsonl", b"x" * 2000, "a row of over 1,000 characters"),
+        ("a.parquet", b"PAR1\x15 cut short", "not a whole Parquet file"),
+        ("a.txt.gz", gzip.compress(b"ab\n" * 2000), "unpacks to more than the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unclear_table_is_refused_with_the_cause(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(tables, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(sources, "MAX_BYTES", 5000)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(archlab.ArchlabError, match=message):
+        archlab.load_corpus(tmp_path / name)
+
+
+@given(st.integers(0, 400), st.integers(0, 400), st.integers(1, 300))
+def test_the_share_of_repeats_is_that_of_a_plain_search(start, length, block):
+    train = prose(40)
+    held_out = prose(5, 1) + train[start : start + length] + prose(5, 2)
+    data = held_out.encode()
+    passages = [data[i : i + PASSAGE] for i in range(len(data) - PASSAGE + 1)]
+    blocks = [train[i : i + block] for i in range(0, len(train), block)]
+    expected = sum(passage in train.encode() for passage in passages) / len(passages)
+    assert repeated_shares(blocks, {"valid": ([held_out], len(data))}) == {"valid": pytest.approx(expected)}
+
+
+def test_repeated_held_out_text_is_reported_each_time(tmp_path, text, recwarn):
+    archlab.load_corpus(text)
+    assert not recwarn
+    (tmp_path / "twice.txt").write_text(prose(4000) * 2, "utf-8")
+    for _ in range(2):
+        with pytest.warns(archlab.ArchlabWarning, match="in 100% of its valid and 100% of its test split"):
+            archlab.load_corpus(tmp_path / "twice.txt")

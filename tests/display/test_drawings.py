@@ -1,0 +1,48 @@
+"""Figures, drawn again from their CSVs."""
+
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import archlab
+from archlab.display import charts, drawings, sentences
+from archlab.display.theme import captioned, png
+from helpers import ROOT
+
+
+def test_a_redraw_is_the_picture_of_the_table_itself(tmp_path):
+    tokens = ["NA", "", " ", "\n", "1", "-", "'-", "=a", '"', "é"]
+    table = pd.DataFrame({"line": "null", "token": tokens, "value": np.arange(10.0)})
+    drawings.save(
+        tmp_path, "a", sentences.shaded, table, "ours", {"scale": "$x_1$", "levels": np.arange(10).tolist()}
+    )
+    (tmp_path / "a.png").unlink()
+    drawings.redraw(tmp_path)
+    expected = captioned(sentences.shaded(table, "$x_1$", list(range(10))), "ours")
+    assert (tmp_path / "a.png").read_bytes() == png(expected)
+
+    (tmp_path / "a.csv").write_text("other\n1\n")
+    with pytest.raises(archlab.ArchlabError, match="cannot draw a from"):
+        drawings.redraw(tmp_path)
+
+
+def test_a_users_own_plot_is_saved_and_not_listed(tmp_path):
+    table = pd.DataFrame({"x": [1, 2], "y": [3, 4], "by": "a"})
+    drawings.save(tmp_path, "a", lambda rows: charts.lines(rows, "x", "y", "by"), table, "ours", {})
+    assert (tmp_path / "a.png").exists() and json.loads((tmp_path / drawings.INDEX).read_text()) == {}
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("figures/reference/*")), ids=lambda folder: folder.name)
+def test_each_committed_figure_is_that_of_its_csv(folder):
+    redrawn = dict(drawings.drawings(folder))
+    assert redrawn.keys() == set(folder.glob("*.png"))
+    for path, figure in redrawn.items():
+        # Coarsely, since another build of the font library shades letters a little differently.
+        ours, theirs = (
+            np.asarray(Image.open(x).convert("L").reduce(8), float) for x in (io.BytesIO(png(figure)), path)
+        )
+        assert ours.shape == theirs.shape and np.abs(ours - theirs).mean() < 1, path.name
