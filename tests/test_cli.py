@@ -121,6 +121,7 @@ def test_compare_confirms(shell, text):
         (["train", "--steps", "many"], "steps='many'"),
         (["train", "basline"], "did you mean 'baseline'"),
         (["train", "--corpus", "absent.txt"], "no text file"),
+        (["train", "--corpus", "~draft.txt"], "no text file"),
         (["train", "classic", "--lr", 100, *flags(TINY)], "diverged"),
         (["generate", "abc"], "no run 'abc'"),
         (["compare", "baseline"], "at least two"),

@@ -14,6 +14,11 @@ import platformdirs
 from archlab.errors import ArchlabError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Path's own method raises on a name such as `~draft.txt`."""
+    return Path(os.path.expanduser(path))
+
+
 def workbook_root() -> Path | None:
     """The nearest folder, from here upwards, that holds `notebooks/` with a numbered notebook in it."""
     here = Path.cwd()
@@ -24,7 +29,7 @@ def _folder(variable: str, default: str) -> Path:
     root = workbook_root()
     if chosen := os.environ.get(variable):
         # Relative to the workbook, so a notebook in notebooks/ and a shell above it agree.
-        return ((root or Path.cwd()) / Path(chosen).expanduser()).resolve()
+        return ((root or Path.cwd()) / user_path(chosen)).resolve()
     return (root / "data" if root else platformdirs.user_data_path("archlab")) / default
 
 

@@ -35,7 +35,9 @@ SAVERS = {
     "hint.csv": lambda path, rows: path.write_text("sep=|\n" + frame(rows).to_csv(sep="|") + "\n\n", "utf-8"),
     "unicode text.tsv": lambda path, rows: frame(rows).to_csv(path, sep="\t", encoding="utf-16"),
     "zipped.csv.gz": lambda path, rows: frame(rows).to_csv(path),
-    "pandas.jsonl": lambda path, rows: frame(rows, "body").to_json(path, orient="records", lines=True),
+    "pandas.jsonl": lambda path, rows: frame(rows, "body")[["body"]].to_json(
+        path, orient="records", lines=True
+    ),
     "windows é.ndjson": lambda path, rows: json_lines(
         path,
         [{"text": row.replace("\n", "\r\n"), "by": "x"} for row in rows],
@@ -48,7 +50,9 @@ SAVERS = {
     "pandas.parquet": lambda path, rows: frame([row or None for row in rows]).to_parquet(
         path, row_group_size=7
     ),
-    "ended.parquet": lambda path, rows: frame([row and row + "\n" for row in rows], "line").to_parquet(path),
+    "ended.parquet": lambda path, rows: frame([row and row + "\n" for row in rows], "line")[
+        ["line"]
+    ].to_parquet(path),
 }
 
 
@@ -61,6 +65,30 @@ def clean(tmp_path, rows):
 def test_a_table_gives_the_tokens_of_the_clean_file(tmp_path, name):
     SAVERS[name](tmp_path / name, SCRIPTS + ROWS)
     assert archlab.load_corpus(tmp_path / name).hash == clean(tmp_path, SCRIPTS + ROWS).hash
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        (
+            "a.tsv",
+            'text\tlabel\n"It begins\t1\n \nand ends"\t0\n"So" he said\t1\n',
+            '"It begins\nand ends"\n"So" he said\n',
+        ),
+        ("a.txt", 'label\ttext\n1\t"a ""b"""\n', 'a "b"\n'),
+        ("a.csv", 'id, text\n1, "a, b"\n', "a, b\n"),
+    ],
+)
+def test_looser_dialects(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert "".join(sources.find_source(tmp_path / name, column="text").parts[0][0]) == expected
+
+
+def test_files_that_only_look_like_splits_are_reported(tmp_path):
+    for name in ("training.txt", "eval.txt"):
+        (tmp_path / name).write_text("a")
+    with pytest.warns(archlab.ArchlabWarning, match="name them train, valid and test"):
+        sources.find_source(tmp_path)
 
 
 def test_a_western_csv_with_its_column_named(tmp_path):
@@ -95,8 +123,9 @@ def test_a_folder_of_split_tables_beside_a_readme(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', "line 3 has no 'text'"),
         ("a.jsonl", b'{"q": "a", "a": "b"}\n', "set text_column to one of 'q', 'a'"),
+        ("a.jsonl", b'{"id": "a1", "messages": ["b"]}\n', "set text_column to one of 'id', 'messages'"),
         ("a.jsonl", b'[{"text": "a"}]\n', "line 1 is not an object"),
-        ("a.jsonl", b'{"text": ["a"]}\n', "line 1: the text column holds a list"),
+        ("a.jsonl", b'{"text": ["a"]}\n', "line 1: the text column holds list values"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: U.D83D is not a character"),
         ("a.jsonl", b"x" * 2000, "a row of over 1,000 characters"),
         ("a.parquet", b"PAR1\x15 cut short", "not a whole Parquet file"),

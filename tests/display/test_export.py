@@ -64,12 +64,16 @@ def test_every_file_holds_the_study_and_text_stays_text(study, tmp_path):
     )
 
     if shutil.which("pdflatex"):
-        paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
-        subprocess.run(
-            ["pdflatex", "-halt-on-error", paper], cwd=folder, check=True, stdin=subprocess.DEVNULL
+        paper = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+        paper += r"\begin{document}\input{table}\end{document}"
+        done = subprocess.run(
+            ["pdflatex", "-halt-on-error", paper], cwd=folder, capture_output=True, input=b""
         )
+        assert done.returncode == 0 and b"Overfull" not in done.stdout
 
-    assert study.export(folder) == report
+    (folder / "tuning.png").write_text("of an earlier export")
+    (folder / ".exported").write_text((folder / ".exported").read_text() + "tuning.png\n")
+    assert study.export(folder) == report and not (folder / "tuning.png").exists()
     (tmp_path / "table.tex").write_text("mine")
     with pytest.raises(archlab.ArchlabError, match="is not from an export"):
         study.export(tmp_path)

@@ -75,6 +75,8 @@ def test_mistakes_are_refused_before_anything_runs(book, names, parameters, mess
         ("None", None),
         ("wikitext-2", "wikitext-2"),
         ("[a, 2]", ["a", 2]),
+        ("[[1,none],[2,a]]", [[1, None], [2, "a"]]),
+        ("{{1}}", "{{1}}"),
     ],
 )
 def test_values(text, value):

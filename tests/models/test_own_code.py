@@ -7,6 +7,7 @@ import threading
 from types import ModuleType
 
 import pytest
+import torch
 
 import archlab
 from archlab.models.own.code import KNOWN, capture
@@ -41,6 +42,7 @@ def cached():
     return 1 + 0
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def decorated():
     return 3 - 2
 
@@ -77,6 +79,7 @@ EDITS = [
     ("other=1", "other=2"),
     ("torch.mul", "torch.add"),
     ("1 + 0", "2 + 0"),
+    ("enabled=False", "enabled=True"),
     ("3 - 2", "4 - 2"),
     ("by=1", "by=2"),
     ("x * by", "x + by"),
@@ -198,18 +201,30 @@ class Mine(torch.nn.Module):
 """
 
 
-def test_a_file_and_the_module_beside_it_reach_workers_that_cannot_import_them(text, tmp_path, monkeypatch):
-    (folder := tmp_path / "mes idées").mkdir()
-    (folder / "mine.py").write_text(FILE, "utf-16", newline="\r\n")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    scores = []
-    for scale in (1, 0):
-        (folder / "bits_of_mine.py").write_text(f"def scores(q, k):\n    return {scale} * q @ k.mT\n")
-        table = archlab.sweep([{"variant": f"{folder}/mine.py:Mine"}], text, workers=2, **TINY)
-        scores.append(table.score[0])
-        del sys.modules["bits_of_mine"]
-        (folder / "mine.py").write_text(FILE + "\n")
-    assert scores[0] != scores[1]
+def test_files_keep_their_own_helpers_and_reach_workers_that_cannot_import_them(text, tmp_path):
+    def write(folder, scale):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "mine.py").write_text(FILE, "utf-16", newline="\r\n")
+        (tmp_path / folder / "bits_of_mine.py").write_text(
+            f"def scores(q, k):\n    return {scale} * q @ k.mT\n"
+        )
+        return {"variant": f"{tmp_path / folder}/mine.py:Mine"}
+
+    first = archlab.sweep([write("mes idées", 1), write("v2", 0)], text, workers=2, **TINY)
+    assert first.score[0] != first.score[1]
+    assert archlab.sweep([write("v2", 1)], text, workers=2, **TINY).run_id[0] == first.run_id[0]
+
+
+def test_a_scripted_helper_counts_and_a_lookup_by_name_is_refused(cell):
+    def scripted(factor):
+        layer = cell(CELL)
+        unit = torch.jit.CompilationUnit(f"def inner(x):\n    return x * {factor}\n")
+        layer.forward.__globals__["inner"] = unit.inner
+        return Fingerprint(layer).digest
+
+    assert scripted(1) == scripted(1) != scripted(2)
+    with pytest.raises(archlab.ArchlabError, match=r"inner uses globals\(\)"):
+        Fingerprint(cell(CELL.replace("x * by", "globals()['closed'](x)")))
 
 
 def test_an_import_that_would_hide_an_edit_is_refused(tmp_path, monkeypatch, cell):

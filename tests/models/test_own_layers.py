@@ -56,6 +56,69 @@ def test_a_layers_own_start_is_kept():
     assert not own.q.bias.any() and 0.015 < own.q.weight.std() < 0.025
 
 
+def test_other_ways_of_starting_a_weight_are_kept_too():
+    class Shut(nn.Linear):
+        def reset_parameters(self):
+            nn.init.zeros_(self.weight), nn.init.constant_(self.bias, 3.0)
+
+    class Started(Mixer):
+        def __init__(self, d_model, n_heads):
+            super().__init__(d_model, n_heads)
+            self.back, self.v.weight = Shut(d_model, d_model), nn.Parameter(torch.empty(d_model, d_model))
+            nn.init.orthogonal_(self.v.weight)
+            self.k.weight = nn.Parameter(torch.eye(d_model)).requires_grad_(False)
+
+    archlab.register("mine", mixer=Started)
+    own = build("mine").stack.blocks[0].attention.own
+    assert (
+        not own.back.weight.any() and (own.back.bias == 3).all() and torch.equal(own.k.weight, torch.eye(16))
+    )
+    torch.testing.assert_close(own.v.weight @ own.v.weight.T, torch.eye(16))
+
+
+def test_torchs_attention_as_a_mixer_is_the_twin_in_loss_and_flops(text):
+    class Stock(nn.MultiheadAttention):
+        def __init__(self, d_model, n_heads):
+            super().__init__(d_model, n_heads, batch_first=True)
+
+        def forward(self, x, mask):
+            return super().forward(x, x, x, attn_mask=mask, need_weights=False)[0]
+
+    archlab.register("mine", mixer=Stock)
+    ours, twin = (archlab.train(name, text, precision="fp32", **TINY) for name in ("mine", "mixer-twin"))
+    assert ours.flops_per_token == twin.flops_per_token and ours.val_loss == pytest.approx(
+        twin.val_loss, abs=1e-3
+    )
+
+
+def test_a_layer_that_cannot_be_scored_is_refused_before_it_trains(text):
+    class Chunked(Mixer):
+        def forward(self, x):
+            return super().forward(x.view(len(x), -1, 8, x.shape[-1]).flatten(0, 1)).view_as(x)
+
+    archlab.register("mine", mixer=Chunked)
+    with pytest.raises(
+        archlab.ArchlabError, match=r"scoring needs a window of \d+ tokens, on which Chunked fails"
+    ):
+        archlab.train("mine", text, **TINY)
+    assert archlab.list_runs().empty
+
+
+def test_complex_parameters_train_and_stored_settings_repeat_the_run(text):
+    class Turning(Plain):
+        def __init__(self, n_heads, head_dim, start=1.0):
+            super().__init__(n_heads, head_dim)
+            self.z = nn.Parameter(torch.full((1,), start + 1j))
+
+        def forward(self, q, k, v, mask):
+            return super().forward(q, k, v * self.z.abs(), mask)
+
+    archlab.register("mine", kernel=Turning)
+    run = archlab.train("mine", text, start=2.0, **TINY)
+    assert archlab.train("mine", text, **run.settings).id == run.id
+    assert run.model.stack.blocks[0].attention.kernel.own.z != 2 + 1j
+
+
 def test_options_and_the_settings_that_a_layer_asks_for():
     class Asking(Plain):
         def __init__(self, n_heads, head_dim, max_seq_len, steps=1, window=2):
@@ -68,6 +131,8 @@ def test_options_and_the_settings_that_a_layer_asks_for():
     archlab.register("mine", kernel=Asking, steps=5)
     assert got() == got(steps=9) == (2, 8, 16, 5, 2)
     assert got(window=3, options={"steps": 7}) == (2, 8, 16, 7, 3)
+    longer = Job.read("mine", "embedded", TINY).but(max_seq_len=5).trainer().model
+    assert longer.stack.blocks[0].attention.kernel.own.got[2] == 5
     with pytest.raises(archlab.ArchlabError, match="did you mean 'window'"):
         got(windw=3)
 

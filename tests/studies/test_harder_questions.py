@@ -44,6 +44,18 @@ def test_a_twin_differs_by_the_layer_alone(text):
     assert ours["layer"]["options"] == {"sharpness": 2} and (twin["depth"], twin["lr"]) == ("tied", 0.01)
 
 
+def test_a_combination_keeps_its_twin_at_its_size_and_is_not_overridden_in_silence(text):
+    archlab.register("both", base="geometric", routing="soft", d_ff=8, n_layers=1)
+    with pytest.warns(archlab.ArchlabWarning, match="both was registered with n_layers=1"):
+        ladder = archlab.compare(
+            ["baseline", "both"], text, 2, tune=False, ladder={"steps": [2, 4]}, **UNSTEPPED
+        )
+    twin = ladder.first.twins["both"]
+    assert [ladder.first.settings[twin][name] for name in ("d_ff", "n_layers", "qk_norm")] == [8, 2, False]
+    found = ladder.trend.set_index("variant")
+    assert found.twin_change["both"] == pytest.approx(found.change["both"] - found.change[twin])
+
+
 def test_a_grid_chooses_on_the_tuning_seed_and_the_baseline_gets_as_many_trials(text):
     archlab.register("mine", kernel=Plain)
     study = archlab.compare(

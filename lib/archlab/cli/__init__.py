@@ -113,7 +113,7 @@ def generate(
     run = archlab.load_run(run_id)
     if layer:
         from archlab.models.own.code import capture
-        from archlab.training.registry import class_in_file
+        from archlab.training.layer_files import class_in_file
 
         capture(class_in_file(layer))
     text = run.generate(prompt, stop=stop, **given(sampling))
@@ -180,7 +180,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             cli.main(arguments, "archlab", standalone_mode=False)
         except click.exceptions.NoArgsIsHelpError as error:
             click.echo(error.format_message())
-        except (ArchlabError, click.ClickException) as error:
+        except (ArchlabError, OSError, click.ClickException) as error:
             message = error.format_message() if isinstance(error, click.ClickException) else str(error)
             click.echo(f"error: {' '.join(message.splitlines())}", err=True)
             sys.exit(getattr(error, "exit_code", 1))

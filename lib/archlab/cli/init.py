@@ -6,7 +6,7 @@ import click
 
 import archlab
 from archlab.errors import ArchlabError
-from archlab.files import write_atomically
+from archlab.files import user_path, write_atomically
 
 # setup.py puts these in a wheel.
 _PARTS = ("notebooks/*.ipynb", "docs/*.md", "figures/reference/*/*")
@@ -26,7 +26,7 @@ def workbook_files() -> dict[Path, bytes]:
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 def init(folder: Path) -> None:
     """Write the notebooks, their docs and the reference figures into FOLDER. Nothing there is replaced."""
-    folder, files = folder.expanduser(), workbook_files()
+    folder, files = user_path(folder), workbook_files()
     for name, content in files.items():
         if (folder / name).exists() and not (
             (folder / name).is_file() and (folder / name).read_bytes() == content

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from archlab.data.text import TextFile
 from archlab.errors import ArchlabError
+from archlab.files import user_path
 
 FORM, UPOS, XPOS, FEATS, HEAD, DEPREL = 1, 3, 4, 5, 6, 7
 MAX_WORDS = 5000  # in a sentence; time and memory grow with its square
@@ -43,7 +44,7 @@ class Sentence:
 def conllu_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArchlabError(f"give the path of one CoNLL-U file, not a {type(path).__name__}")
-    found = Path(path).expanduser().absolute()
+    found = user_path(path).absolute()
     if "\n" in str(found) or any(len(os.fsencode(part)) > _LONGEST_NAME for part in found.parts):
         raise ArchlabError(f"{str(path)[:40]!r}... is not a usable path; give a file's name, not its text")
     return found

@@ -11,12 +11,13 @@ from archlab.data import catalogue, tables
 from archlab.data.tables import TableFile, suffix
 from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.files import file_hash, json_hash
+from archlab.files import file_hash, json_hash, user_path
 
 SPLITS = ("train", "valid", "test")
 MAX_BYTES = 8 << 30
 _SPLIT_WORDS = dict(train="train", valid="valid", validation="valid", val="valid", dev="valid", test="test")  # noqa: C408
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tex", ".tokens", ".raw"}
+_IF_ASKED = {*tables.SUFFIXES, ".json", ".txt"}  # read as tables once a column is named; Excel's TSV is .txt
 _ABOUT = ("readme", "license", "licence")  # beside tables, these are about the data
 
 
@@ -85,7 +86,7 @@ def find_source(corpus: str | Path, encoding: str | None = None, column: str | N
 
 
 def _existing(corpus: str | Path) -> Path:
-    path = Path(corpus).expanduser()
+    path = user_path(corpus)
     if str(corpus) and (path.is_file() or path.is_dir()):
         return path.absolute().resolve() if path.name in ("", "..") else path.absolute()
     if path.suffix or len(path.parts) > 1:
@@ -101,7 +102,7 @@ def split_of(name: str) -> str:
 
 def _own_files(path: Path, column: str | None) -> list[list[Path]]:
     files = _files_in(path, column) if path.is_dir() else [path]
-    if column and suffix(files[0]) not in {*tables.SUFFIXES, ".json"}:
+    if column and suffix(files[0]) not in _IF_ASKED:
         raise ArchlabError(
             f"text_column needs a table ({', '.join(sorted(tables.SUFFIXES))}), and {path} is not"
         )
@@ -120,8 +121,13 @@ def _own_files(path: Path, column: str | None) -> list[list[Path]]:
         if named["train"] and (held_out := named["valid"] or named["test"]):
             raise ArchlabError(
                 f"{path} has a training file and {held_out[0].name}, but splits come in threes (train, valid "
-                f"and test); add the third, or pass {named['train'][0].name} alone to cut it 90/5/5"
+                f"and test); add the third, or pass the training text alone to cut it 90/5/5"
             )
+        words = {word for file in files for word in re.findall("[a-z]+", file.name.lower())}
+        if words & {"train", "training"} and words & {*_SPLIT_WORDS, "testing", "eval", "evaluation"} - {
+            "train"
+        }:
+            warn(f"{path.name} is joined and cut 90/5/5; for splits, name them train, valid and test")
     return [files]
 
 
@@ -133,7 +139,9 @@ def _files_in(folder: Path, column: str | None) -> list[Path]:
 
     found = sorted((f for f in folder.rglob("*") if f.is_file() and visible(f)), key=Path.as_posix)
     chosen = [file for file in found if suffix(file) in _TEXT_SUFFIXES]
-    tabular, reason = [file for file in found if suffix(file) in tables.SUFFIXES], "not named as text"
+    tabular = [file for file in found if suffix(file) in tables.SUFFIXES]
+    tabular = tabular or [file for file in found if column and suffix(file) == ".json"]
+    reason = "not named as text" + " (text_column reads the tables instead)" * bool(tabular)
     if tabular and (column or all(file.name.lower().startswith(_ABOUT) for file in chosen)):
         chosen, reason = tabular, "not tables"
     if not chosen:

@@ -14,6 +14,7 @@ from archlab.errors import ArchlabError
 
 SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
 LONGEST_ROW = 64 << 20  # characters
+_QUOTED = re.compile('"(?:[^"]|"")*+"')
 _BAD_CHARACTER = re.compile("[\0\ud800-\udfff]")
 
 
@@ -32,13 +33,13 @@ class TableFile:
         return with_tidy_end(self._blocks()) if self._tidy_end else self._blocks()
 
     def _blocks(self) -> Iterator[str]:
-        readers = {".csv": self._csv, ".tsv": self._csv, ".parquet": self._parquet}
+        readers = {".csv": self._csv, ".tsv": self._csv, ".txt": self._csv, ".parquet": self._parquet}
         held, size = [], 0
         for place, cell in readers.get(suffix(self.path), self._json_lines)():
             cell = "" if cell is None or cell != cell else cell  # NaN is pandas' empty cell
             if not isinstance(cell, str):
                 raise ArchlabError(
-                    f"{self.path}, {place}: the text column holds a {type(cell).__name__}, not text"
+                    f"{self.path}, {place}: the text column holds {type(cell).__name__} values, not text"
                 )
             if bad := _BAD_CHARACTER.search(cell):
                 raise ArchlabError(
@@ -58,16 +59,16 @@ class TableFile:
         exact = [index for index, name in enumerate(names) if name == wanted]
         return exact or [index for index, name in enumerate(names) if plain(name) == plain(wanted)]
 
-    def _choose(self, names: Sequence[str], textual: Sequence[int] = ()) -> int:
-        """The column that was asked for; otherwise `text`, or the only one that holds text."""
-        found = self._find(names) or ([] if self._column else list(textual))
+    def _choose(self, names: Sequence[str], surely_names: bool = True) -> int:
+        """The column that was asked for; otherwise `text`, or the only one."""
+        found = self._find(names) or [0] * (len(names) == 1 and surely_names and not self._column)
         if len(found) == 1:
             return found[0]
         fault = "more than one column" if self._find(names) else "no column"
         listed = ", ".join(repr(name[:30]) for name in names[:8]) + (", ..." if len(names) > 8 else "")
         raise ArchlabError(
             f"{self.path} has {fault} named {self._column or 'text'!r}; "
-            f"set text_column to one of {listed}, or give the table a header"
+            f"set text_column to one of {listed or '(none)'}, or give the table a header"
         )
 
     def _lines(self) -> Iterator[str]:
@@ -84,7 +85,7 @@ class TableFile:
 
     def _csv(self) -> Iterator[tuple[str, Any]]:
         lines, skipped = self._lines(), 0
-        header, marks = "", ["\t", ",", ";"] if suffix(self.path) == ".tsv" else [",", ";", "\t"]
+        header, marks = "", ["\t", ",", ";"] if suffix(self.path) != ".csv" else [",", ";", "\t"]
         for header in lines:
             if hint := re.fullmatch("sep=(.)\n", header):  # Excel's
                 marks = [hint[1]]
@@ -96,12 +97,22 @@ class TableFile:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
         heads = {mark: next(csv.reader([header.rstrip("\n")], delimiter=mark)) for mark in marks}
         mark = max(marks, key=lambda mark: (bool(self._find(heads[mark])), len(heads[mark])))
-        rows = csv.reader(itertools.chain([header], lines), delimiter=mark, strict=True)
+        spaced = 0 < header.count(mark) == header.count(f"{mark} ")
+        bare = mark == "\t" and len(heads[mark]) > 1 and self._quotes_are_text(len(heads[mark]))
+        quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+        rows = csv.reader(
+            itertools.chain([header], lines),
+            delimiter=mark,
+            quoting=quoting,
+            skipinitialspace=spaced,
+            strict=True,
+        )
         start = skipped + 1
         try:
             names = next(rows)
-            index, start = self._choose(names), skipped + rows.line_num + 1
+            index, start = self._choose(names, surely_names=False), skipped + rows.line_num + 1
             for row in rows:
+                row = [] if len(row) == 1 < len(names) and not row[0].strip() else row
                 if row and (any(row[len(names) :]) or len(row) < len(names)):
                     raise csv.Error(f"{len(row)} cell(s) under a header of {len(names)}")
                 if row or len(names) == 1:
@@ -112,6 +123,15 @@ class TableFile:
                 f"{self.path}, line {start}: {error}; text that holds {mark!r}, a quote or a line end "
                 "must be in quotes, with its own quotes doubled"
             ) from None
+
+    def _quotes_are_text(self, columns: int) -> bool:
+        """Many TSV files quote nothing. In those each line is a whole row, and some quote opens no cell."""
+        stray = False
+        for line in filter(str.strip, self._lines()):
+            if len(cells := line.removesuffix("\n").split("\t")) != columns:
+                return False
+            stray = stray or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+        return stray
 
     def _json_lines(self) -> Iterator[tuple[str, Any]]:
         key = None
@@ -128,9 +148,7 @@ class TableFile:
             if isinstance(row, dict):
                 names = list(row)
                 if key is None:
-                    key = names[
-                        self._choose(names, [i for i, name in enumerate(names) if isinstance(row[name], str)])
-                    ]
+                    key = names[self._choose(names)]
                 if key not in row:
                     raise ArchlabError(f"{self.path}, line {number} has no {key!r}")
                 row = row[key]
@@ -148,14 +166,7 @@ class TableFile:
             raise ArchlabError(f"reading {self.path.name} needs pyarrow: run pip install pyarrow") from None
         try:
             with self.path.open("rb") as raw, parquet.ParquetFile(raw) as file:
-                kinds = [
-                    str(getattr(kind, "value_type", kind) if pa.types.is_dictionary(kind) else kind)
-                    for kind in file.schema_arrow.types
-                ]
-                textual = [
-                    i for i, kind in enumerate(kinds) if kind in ("string", "large_string", "string_view")
-                ]
-                name = file.schema_arrow.names[self._choose(file.schema_arrow.names, textual)]
+                name = file.schema_arrow.names[self._choose(file.schema_arrow.names)]
                 batches: Iterable[Any] = file.iter_batches(1024, columns=[name])
                 cells = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
                 yield from ((f"row {number}", cell) for number, cell in enumerate(cells, 1))

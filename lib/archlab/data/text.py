@@ -23,7 +23,9 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _DOCUMENTS = {
-    b"PAR1\x15": "Parquet under another name",
+    b"PAR1\x15": "Parquet (which must be named .parquet)",
+    b"BZh91AY": "a bzip2 archive",
+    b"\xfd7zXZ": "an xz archive",
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a zip archive or office document",
     b"{\\rtf": "rich text",

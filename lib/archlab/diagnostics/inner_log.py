@@ -4,13 +4,12 @@ import csv
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import IO, Any, Self
 
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
-from archlab.files import as_text, writing_to
+from archlab.files import as_text, user_path, writing_to
 
 
 @dataclass
@@ -33,7 +32,7 @@ class InnerLoopLogger:
     """A context manager that writes each row at once. An existing log is added to, never replaced."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self._file: IO[str] | None = None
 
     def __enter__(self) -> Self:

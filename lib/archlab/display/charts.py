@@ -1,6 +1,7 @@
 """Plots for any tidy table: lines against a quantity, points for named things, and trade-offs."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -150,7 +151,7 @@ def lines(
             ax.set_xticks(sorted(part[x].unique()))
         _scale(ax, "y", measure, table[measure], log)
         if across:
-            ax.set_title(str(title) if place < columns else "")
+            ax.set_title(f"{across} " * isinstance(title, Integral) + str(title) if place < columns else "")
             ax.yaxis.label.set_visible(place % columns == 0)
             ax.xaxis.label.set_visible(place >= len(cells) - columns)
     numbered = pd.api.types.is_numeric_dtype(table[by])
@@ -181,7 +182,7 @@ def points(
             )
         _mark(ax, "x", claimed.get(measure))
         _scale(ax, "x", measure, table[measure], log)
-    axes[0].set_yticks(range(len(names)), map(str, names))
+    axes[0].set_yticks(range(len(names)), map(legend_text, names))
     axes[0].set_ylim(len(names) - 0.5, -0.5)
     _shared_legend(figure)
     return figure

@@ -12,10 +12,17 @@ from matplotlib.figure import Figure
 from archlab.display import plots, report, tables
 from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError
-from archlab.files import write_atomically
+from archlab.files import user_path, write_atomically, writing_to
 from archlab.studies.ladder import Ladder
 from archlab.studies.study import Study
 from archlab.training.runs import load_run
+
+Files = dict[str, bytes]
+_KINDS, _LIST = ("png", "pdf", "svg"), ".exported"
+_OURS = re.compile(
+    r"(\w+=[\w=.]+/)?(verdicts|seeds|curves|tuning|ladder|trend|table|runs|report)"
+    r"\.(png|pdf|svg|csv|md|tex|html)"
+)
 
 
 def _number(value: Any, form: str = ".3f") -> str:
@@ -23,7 +30,7 @@ def _number(value: Any, form: str = ".3f") -> str:
 
 
 def _difference(row: Mapping[str, Any], name: str = "difference", prefix: str = "") -> str:
-    mean, low, high = (_number(row[prefix + part], "+.3f") for part in (name, "ci_low", "ci_high"))
+    mean, low, high = (_number(row[prefix + part], "+z.3f") for part in (name, "ci_low", "ci_high"))
     return f"{mean} ({low}, {high})" if low else mean
 
 
@@ -69,63 +76,78 @@ def _figures(study: Study) -> dict[str, Figure]:
     return figures
 
 
-def _write(
-    folder: Any, figures: Mapping[str, Figure], found: Study | Ladder, study: Study, page: str
-) -> Path:
-    folder, shown = Path(folder).expanduser(), for_print(found.table, study.level)
-    for name, figure in figures.items():
-        for kind in ("png", "pdf", "svg"):
-            write_atomically(folder / f"{name}.{kind}", rendered(figure, kind, dpi=200))
-    for name in ("table", "runs", "tuning"):
-        tables.write_table(getattr(found, name), folder / f"{name}.csv")
-    write_atomically(folder / "table.md", tables.markdown(shown).encode())
-    write_atomically(folder / "table.tex", tables.latex(shown, _caption(study)).encode())
-    write_atomically(folder / "report.html", page.encode())
-    return folder / "report.html"
+def _files(figures: Mapping[str, Figure], found: Study | Ladder, study: Study, parts: list[str]) -> Files:
+    shown = for_print(found.table, study.level)
+    names = [name for name in ("rung", "variant") if name in shown]
+    rest = [name for name in ("options", "against its twin", "params", "FLOPs", "time (s)") if name in shown]
+    opening = [
+        report.paragraph(_caption(study)),
+        tables.html(shown),
+        *map(report.picture, figures, figures.values()),
+    ]
+    texts = {f"{name}.csv": tables.csv_text(getattr(found, name)) for name in ("table", "runs", "tuning")}
+    texts["table.md"] = tables.markdown(shown)
+    texts["table.tex"] = tables.latex([shown.drop(columns=rest), shown[names + rest]], _caption(study))
+    texts["report.html"] = report.page(list(study.table.variant), opening + parts)
+    pictures = {f"{name}.{kind}": rendered(x, kind, 200) for name, x in figures.items() for kind in _KINDS}
+    return pictures | {name: text.encode() for name, text in texts.items()}
 
 
-def check_folder(folder: Any) -> None:
+def _study_files(study: Study) -> Files:
+    return _files(_figures(study), study, study, [report.methods(study)])
+
+
+def _earlier(folder: Path) -> set[str]:
+    """What exports have written here."""
+    listed = (folder / _LIST).read_text("utf-8", "replace").splitlines() if (folder / _LIST).is_file() else []
+    return set(filter(_OURS.fullmatch, listed))
+
+
+def check_folder(folder: Any) -> Path:
     """An export replaces an earlier export, and nothing else."""
     if not isinstance(folder, str | os.PathLike) or not str(folder):
         raise ArchlabError(f"export takes a folder's path, not {folder!r}")
-    path = Path(folder).expanduser()
-    if path.exists() and not path.is_dir():
-        raise ArchlabError(f"export writes a folder, and {folder} is a file")
-    ours = r"(verdicts|seeds|curves|tuning|ladder|trend|table|runs|report)\.(png|pdf|svg|csv|md|tex|html)"
-    clash = sorted(file.name for file in path.glob("*") if re.fullmatch(ours, file.name))
-    if clash and not (
-        (path / "report.html").is_file() and report.MARK in (path / "report.html").read_bytes()
-    ):
+    path = user_path(folder)
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ArchlabError(
-            f"{path / clash[0]} is not from an export, and would be replaced; choose another folder"
+            f"export writes a folder, and {nearest} is {'read-only' if nearest.is_dir() else 'a file'}"
         )
+    if nearest == path:
+        there = (file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*=*/*")))
+        if clash := set(filter(_OURS.fullmatch, there)) - _earlier(path):
+            raise ArchlabError(
+                f"{path / min(clash)} is not from an export, and may be replaced; choose another folder"
+            )
+    return path
+
+
+def _write(folder: Path, files: Files) -> Path:
+    with writing_to(folder):
+        for stale in _earlier(folder) - files.keys():
+            (folder / stale).unlink(missing_ok=True)
+    write_atomically(folder / _LIST, "".join(f"{name}\n" for name in files).encode())
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return folder / "report.html"
 
 
 def export_study(study: Study, folder: str | os.PathLike[str]) -> Path:
-    check_folder(folder)
-    figures = _figures(study)
-    parts = [report.paragraph(_caption(study)), tables.html(for_print(study.table, study.level))]
-    parts += [*map(report.picture, figures, figures.values()), report.methods(study)]
-    return _write(folder, figures, study, study, report.page(list(study.table.variant), parts))
+    return _write(check_folder(folder), _study_files(study))
 
 
 def export_ladder(ladder: Ladder, folder: str | os.PathLike[str]) -> Path:
-    check_folder(folder)
-    study, figures = ladder.first, {"ladder": ladder.plot()}
+    path, files = check_folder(folder), {"trend.csv": tables.csv_text(ladder.trend).encode()}
     trend = pd.DataFrame(
         {"variant": row["variant"], "change in its difference": _difference(row, "change")}
         | {"p": _p(row["p_holm"]), "gain": row["gain"]}
+        | ({"gain over its twin": row["twin_gain"]} if "twin_gain" in row else {})
         for row in ladder.trend.to_dict("records")
     )
-    parts = [report.paragraph(_caption(study)), tables.html(for_print(ladder.table, study.level))]
-    parts += [
-        report.picture("ladder", figures["ladder"]),
-        report.heading("From the smallest rung to the largest"),
-    ]
-    parts.append(tables.html(trend))
-    for rung, its in ladder.studies.items():
-        parts += [report.heading(rung, 1), report.methods(its)]
-        export_study(its, Path(folder, rung.replace(", ", "_")))
-    written = _write(folder, figures, ladder, study, report.page(list(study.table.variant), parts))
-    tables.write_table(ladder.trend, written.with_name("trend.csv"))
-    return written
+    parts = [report.heading("From the smallest rung to the largest"), tables.html(trend)]
+    for rung, study in ladder.studies.items():
+        parts += [report.heading(rung, 1), report.methods(study)]
+        files |= {
+            f"{rung.replace(', ', '_')}/{name}": content for name, content in _study_files(study).items()
+        }
+    return _write(path, files | _files({"ladder": ladder.plot()}, ladder, ladder.first, parts))

@@ -103,7 +103,7 @@ def seed_scores(table: pd.DataFrame) -> Figure:
         ax.errorbar(
             means["mean"], place[means.index] + 0.15, xerr=half, fmt="D", ms=5, label="mean, interval"
         )
-        ax.set_yticks(range(len(names)), names)
+        ax.set_yticks(range(len(names)), list(map(legend_text, names)))
         ax.set(xlabel=LOSS, ylim=(len(names) - 0.5, -0.5))
     _legend(figure, groups[0][0])
     return figure
@@ -125,7 +125,7 @@ def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
             ax.plot(row["difference"], place, "o", color=colour, ms=5)
             words = row["verdict"] + (f"\n{row['diverged']:.0f} diverged" if row.get("diverged") else "")
             ax.text(1.02, place, words, color=colour, va="center", transform=ax.get_yaxis_transform())
-        ax.set_yticks(range(len(names)), names)
+        ax.set_yticks(range(len(names)), list(map(legend_text, names)))
         note = f"{level * 100:g}% interval; shaded: ±{margin:g}"
         if 0 < 10 * margin < rows.difference.abs().max():  # or one large effect would flatten the rest
             ax.set_xscale("symlog", linthresh=margin, linscale=0.7)
@@ -180,7 +180,9 @@ def loss_by_cost(table: pd.DataFrame) -> Figure:
         timed.errorbar(
             rows.seconds, rows["mean"], rows.mean_high - rows["mean"], label=legend_text(family), **look
         )
-    named.set_yticks(table.index, [f"{name}  {rank + 1:2d}" for rank, name in table.variant.items()], size=9)
+    named.set_yticks(
+        table.index, [f"{legend_text(name)}  {rank + 1:2d}" for rank, name in table.variant.items()], size=9
+    )
     named.set(xlabel=f"{LOSS}, 95% interval", ylim=(len(table) - 0.5, -0.5))
     timed.set(xlabel="training time (s); numbers are rows on the left", ylabel=LOSS)
     _number_points(timed, table[["seconds", "mean"]].dropna())
@@ -233,7 +235,7 @@ def wrong_winners(table: pd.DataFrame) -> Figure:
         for shift, column, label in ((-0.18, "same_seed", "same seed"), (0.18, "other_seeds", "other seeds")):
             bars = ax.barh(rows.variant.map(names.index) + shift, rows[column], 0.34, label=label)
             ax.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=9)
-        ax.set_yticks(range(len(names)), names)
+        ax.set_yticks(range(len(names)), list(map(legend_text, names)))
         ax.set(xlabel="pairs of runs with the wrong winner", xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
         ax.xaxis.set_major_formatter(PercentFormatter(1))
     _legend(figure, groups[0][0])

@@ -17,7 +17,6 @@ from archlab.studies.study import Study
 from archlab.training.runs import load_run
 from archlab.training.settings import Settings
 
-MARK = b'<meta name="generator" content="archlab">'
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
@@ -103,7 +102,7 @@ def methods(study: Study) -> str:
 
 def page(variants: Sequence[str], parts: Sequence[str]) -> str:
     title = f"A comparison of {', '.join(variants)}"
-    head = f'<meta charset="utf-8">{MARK.decode()}<meta name="viewport" content="width=device-width">'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"<title>{escape(title)}</title><style>{_STYLE}</style>"
     body = "\n".join([heading(title, 1), *parts, paragraph(f"Written by archlab {__version__}.")])
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n'

@@ -3,6 +3,7 @@
 import ast
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -68,9 +69,9 @@ def parse_value(text: str) -> Any:
     words = {"true": True, "false": False, "none": None, "null": None}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         if text.startswith("[") and text.endswith("]"):  # a shell has eaten the quotes
-            return [parse_value(item.strip()) for item in text[1:-1].split(",")]
+            return [parse_value(item.strip()) for item in re.split(r",(?![^\[]*\])", text[1:-1])]
         return text
 
 
@@ -125,8 +126,10 @@ def _lanes(count: int, cores: int) -> Iterator[Callable[..., Iterator[Any]]]:
     pool = loky.ProcessPoolExecutor(count, env=share)
     try:
         yield pool.map
-    finally:
+    except BaseException:
         pool.shutdown(kill_workers=True)  # and their kernels
+        raise
+    pool.shutdown()
 
 
 def redraw_figures(names: Sequence[str], profile: str) -> Iterator[Path]:

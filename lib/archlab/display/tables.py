@@ -18,6 +18,8 @@ _GREEK = (
 )
 _GREEK += " upsilon phi chi psi omega"
 _TEX |= {chr(ord("α") + i): "o" if name == "o" else f"$\\{name}$" for i, name in enumerate(_GREEK.split())}
+_SYMBOLS = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega leq geq neq approx surd infty rightarrow cdot"
+_TEX |= {mark: f"$\\{name}$" for mark, name in zip("ΓΔΘΛΞΠΣΦΨΩ≤≥≠≈√∞→·", _SYMBOLS.split(), strict=True)}
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -38,26 +40,24 @@ def markdown(table: pd.DataFrame) -> str:
     return "".join(map(line, [table.columns, ["---"] * table.shape[1], *table.to_numpy()]))
 
 
-def latex(table: pd.DataFrame, caption: str) -> str:
-    """A `table` environment that needs only booktabs. Columns that start with a number align right."""
+def latex(parts: Iterable[pd.DataFrame], caption: str) -> str:
+    """A `table` with a `tabular` for each part, shrunk to the line if need be. Numbers align right."""
 
     def escaped(text: Any) -> str:
-        return "".join(_TEX.get(letter, letter) for letter in str(text))
+        return "".join(_TEX.get(letter, letter) for letter in str(text)).replace("--", "-{}-")
 
     def line(cells: Iterable[Any]) -> str:
         return " & ".join(map(escaped, cells)) + r" \\"
 
-    numeric = (table[name].astype(str).str.fullmatch(r"([-−+<]?\d.*)?").all() for name in table)
-    align = "l" + "".join("r" if number else "l" for number in numeric)[1:]
-    lines = [
-        r"% \usepackage{booktabs}",
-        r"\begin{table}",
-        r"\centering\footnotesize",
-        r"\setlength{\tabcolsep}{3pt}",
-    ]
-    lines += [f"\\caption{{{escaped(caption)}}}", f"\\begin{{tabular}}{{{align}}}", r"\toprule"]
-    lines += [line(table.columns), r"\midrule", *map(line, table.to_numpy()), r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+    lines = [r"% \usepackage{booktabs,graphicx}", r"\begin{table}", r"\centering\small"]
+    lines.append(f"\\caption{{{escaped(caption)}}}")
+    for table in parts:
+        numeric = (table[name].astype(str).str.fullmatch(r"([-−+<]?\d.*)?").all() for name in table)
+        align = "l" + "".join("r" if number else "l" for number in numeric)[1:]
+        lines.append(r"\par\medskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%")
+        lines += [f"\\begin{{tabular}}{{{align}}}", r"\toprule", line(table.columns), r"\midrule"]
+        lines += [*map(line, table.to_numpy()), r"\bottomrule", r"\end{tabular}}"]
+    return "\n".join([*lines, r"\end{table}", ""])
 
 
 def html(table: pd.DataFrame) -> str:

@@ -72,7 +72,8 @@ def panels(
 
 
 def legend_text(name: object) -> str:
-    return f"\u200b{name}" if str(name).startswith("_") else str(name)  # legends drop labels with a leading _
+    """A name for a legend or a tick. A long one is wrapped, and legends would drop one that starts with _."""
+    return "\u200b" * str(name).startswith("_") + textwrap.fill(str(name), 36, max_lines=3, placeholder="…")
 
 
 def colours(names: Iterable[Any]) -> dict[Any, str]:

@@ -25,6 +25,17 @@ def _never_halting(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _countable_attention() -> Iterator[None]:
+    """The counter cannot see inside nn.MultiheadAttention's shortcut."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     """Forward FLOPs per token under each module's name ("" is the whole), at length `seq_len`.
 
@@ -47,6 +58,7 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
         torch.no_grad(),
         evaluating(model),
         _never_halting(model),
+        _countable_attention(),
         FlopCounterMode(display=False, custom_mapping=formulas) as counter,
     ):
         model(ids)

@@ -11,12 +11,11 @@ from archlab.studies import budgets, entrants, tuning
 from archlab.studies.gate import audited
 from archlab.studies.ladder import Ladder, read_rungs
 from archlab.studies.statistics import Rule
-from archlab.studies.study import CONFIRMING_SEEDS, Study, train_seeds
+from archlab.studies.study import Study, train_seeds
 from archlab.studies.sweeps import read_jobs, sweeper
 from archlab.training.runs import check_length
 from archlab.training.train import CorpusLike
 
-__all__ = ["CONFIRMING_SEEDS", "Study", "compare"]
 _FITTED = {"steps": None, "time": "steps", "parameters": "d_model"}  # the setting that each budget chooses
 
 
@@ -62,6 +61,8 @@ def compare(
     lineups = [_line_up(specs, corpus, settings | rung, baseline, grid, equal, tune) for rung in rungs]
     for search in (search for lineup in lineups for search in lineup.searches if score_length is not None):
         check_length(score_length, search.job.settings, search.job.corpus)
+        if cluster is None:
+            search.job.try_scoring(score_length)
     where = {"workers": workers, "cluster": cluster, "progress": progress}
     studies = [_study(lineup, seed_list, rule, where, equal, tune, audit, score_length) for lineup in lineups]
     return (
@@ -86,6 +87,7 @@ def _line_up(
     tune: bool,
 ) -> _LineUp:
     first = next(iter(specs), "")
+    entrants.warn_of_overridden(specs, {**settings, **(grid if isinstance(grid, Mapping) else {})})
     specs, twins = entrants.with_twins(specs, settings)
     if len(specs) < 2:
         raise ArchlabError("compare needs at least two variants, such as ['baseline', 'classic']")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from archlab.data.corpus import DataConfig
-from archlab.errors import ArchlabError, unknown
+from archlab.errors import ArchlabError, unknown, warn
 from archlab.models.own.layers import named_arguments
 from archlab.studies.tuning import TUNING_SEED
 from archlab.training import registry
@@ -14,20 +14,10 @@ from archlab.training.settings import Settings
 
 Specs = dict[str, Mapping[str, Any]]
 _MAX_SEEDS, _MAX_POINTS = 10_000, 256
-# A built-in variant's twin follows it in these.
-_SCALE = (
-    "size",
-    "d_model",
-    "n_heads",
-    "n_layers",
-    "d_ff",
-    "max_seq_len",
-    "steps",
-    "batch_size",
-    "grad_accum",
-)
+# A built-in variant's twin follows it in these, and a ladder climbs them.
+SCALE = ("size", "d_model", "n_heads", "n_layers", "d_ff", "max_seq_len", "steps", "batch_size", "grad_accum")
 # Scores under two values of these cannot be ranked.
-_MEASURE = (*DataConfig.model_fields, "task", "recall_pairs", "sort_items", "causal", "seed", "variant")
+_MEASURE = {*DataConfig.model_fields, "task", "recall_pairs", "sort_items", "causal", "max_seq_len", "seed"}
 
 
 def read_variants(variants: Any) -> Specs:
@@ -52,18 +42,33 @@ def variant_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
     return spec.get("variant", shared.get("variant", "baseline"))
 
 
+def warn_of_overridden(specs: Specs, shared: Mapping[str, Any]) -> None:
+    """A setting for all beats a registered variant's own, which may be the very thing that it tests."""
+    for label, spec in specs.items():
+        for name, value in registry.recipe(variant_of(spec, shared)).changes.items():
+            if name not in (*spec, "lr") and repr(shared.get(name, value)) != repr(value):
+                warn(
+                    f"{label} was registered with {name}={value!r}, and this study gives all variants another"
+                )
+
+
 def with_twins(listed: Specs, shared: Mapping[str, Any]) -> tuple[Specs, dict[str, str]]:
     """The specs with any missing twins, and the label of each variant's twin."""
     twins, specs = {}, dict(listed)
     for label, spec in listed.items():
         if not (twin := registry.twin(variant_of(spec, shared))):
             continue
-        own = registry.recipe(variant_of(spec, shared)).layer  # its twin differs by the layer and no more
-        follows = (Settings.model_fields.keys() | {"size"}) - {"lr"} if own else _SCALE
-        wanted = {"variant": twin} | {name: spec[name] for name in spec if name in follows}
+        recipe = registry.recipe(variant_of(spec, shared))
+        own = recipe.layer  # then its twin differs by the layer and no more
+        follows = (Settings.model_fields.keys() | {"size"}) - {"lr"} if own else SCALE
+        registered = {} if own else {name: x for name, x in recipe.changes.items() if name not in shared}
+        wanted = {"variant": twin} | {
+            name: x for name, x in (registered | dict(spec)).items() if name in follows
+        }
+        apart = len(wanted) > 1 and bool(own or registered)
         same = [o for o, its in specs.items() if {"variant": variant_of(its, shared), **its} == wanted]
-        same += [twin] * (twin in listed and not (own and len(wanted) > 1))
-        taken = twin in specs or (own and len(wanted) > 1)
+        same += [twin] * (twin in listed and not apart)
+        taken = twin in specs or apart
         twins[label] = same[0] if same else f"{twin} for {label}" if taken else twin
         specs.setdefault(twins[label], wanted)
     for label in set(twins.values()):
@@ -117,21 +122,17 @@ def grid_points(grid: Any, specs: Specs, shared: Mapping[str, Any]) -> dict[str,
         if name == "lr" or name in _MEASURE:
             reason = "is tuned at every point already" if name == "lr" else "changes what a score means"
             raise ArchlabError(f"{name} {reason}, so it cannot be in the grid")
-        # The grid itself may switch it on.
-        others = [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
-        for label, spec in specs.items():
-            if any(name not in _idle(recipes[label], {**shared, **spec, **point}) for point in others):
+        for label, spec in specs.items():  # the grid itself may switch the setting on
+            if any(name not in _idle(recipes[label], {**shared, **spec, **x}) for x in _combinations(values)):
                 takers[name].append(label)
         if not takers[name]:
             raise ArchlabError(f"{name} has no effect on any of the variants, so a grid cannot choose it")
-    points = {}
-    for label in specs:
-        own_values = {name: values[name] for name in values if label in takers[name]}
-        combined = (
-            dict(zip(own_values, point, strict=True)) for point in itertools.product(*own_values.values())
-        )
-        points[label] = list({repr(point): point for point in combined}.values())
-    return points
+    return {label: _combinations({n: values[n] for n in values if label in takers[n]}) for label in specs}
+
+
+def _combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    points = (dict(zip(values, point, strict=True)) for point in itertools.product(*values.values()))
+    return list({repr(point): point for point in points}.values())
 
 
 def at_point(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:

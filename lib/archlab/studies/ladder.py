@@ -11,24 +11,13 @@ import numpy as np
 import pandas as pd
 
 from archlab.errors import ArchlabError, unknown
-from archlab.studies.entrants import read_values
+from archlab.studies.entrants import SCALE, read_values
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_RUNGS = (
-    "size",
-    "d_model",
-    "n_heads",
-    "n_layers",
-    "d_ff",
-    "steps",
-    "batch_size",
-    "grad_accum",
-    "max_seq_len",
-)
 _TRENDS = {"better": "grows", "worse": "fades", "equivalent": "steady", "inconclusive": "inconclusive"}
 
 
@@ -36,8 +25,8 @@ def read_rungs(ladder: Any, others: Sequence[Mapping[str, Any]]) -> list[dict[st
     """The settings of each rung. Several names climb together."""
     values = read_values("ladder", ladder)
     for name in values:
-        if name not in _RUNGS:
-            raise unknown("size for a ladder:", name, _RUNGS)
+        if name not in SCALE:
+            raise unknown("size for a ladder:", name, SCALE)
         if any(name in given for given in others):
             raise ArchlabError(f"{name} is in the ladder and is also set; give it once")
     if len(set(map(len, values.values()))) > 1:
@@ -107,7 +96,21 @@ class Ladder:
     @cached_property
     def trend(self) -> pd.DataFrame:
         """For each variant, the `change` in its difference from the control, and whether its `gain` grows."""
-        return trend(self.runs, self.first.baseline, self.first.margin, self.first.level)
+        study, runs = self.first, self.runs
+        table = trend(runs, study.baseline, study.margin, study.level)
+        if "twin" not in study.table:
+            return table
+        families = {
+            twin: [twin, *(x for x, its in study.twins.items() if its == twin)]
+            for twin in study.twins.values()
+        }
+        against_twins = pd.concat(
+            trend(runs[runs.variant.isin(family)], twin, study.margin, study.level)
+            for twin, family in families.items()
+        )
+        return table.join(
+            against_twins.set_index("variant")[["change", "gain"]].add_prefix("twin_"), "variant"
+        )
 
     def against(self, control: str) -> "Ladder":
         return Ladder({rung: study.against(control) for rung, study in self.studies.items()})
@@ -130,6 +133,7 @@ class Ladder:
 
     def __repr__(self) -> str:
         columns = ["rung", "variant", "lr", "mean", "difference", "ci_low", "ci_high", "p_holm", "verdict"]
+        columns += ["twin_difference", "twin_verdict"] * ("twin" in self.table)
         rungs, overall = (
             table.to_string(index=False, na_rep="", float_format="{:.4g}".format)
             for table in (self.table[columns], self.trend)

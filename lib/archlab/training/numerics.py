@@ -11,7 +11,7 @@ import torch
 NUMERICS = 1
 # The digest of the released training code; the same test prints it. A release that keeps NUMERICS
 # keeps its users' runs, while someone who edits the model in their checkout gets new ones.
-RELEASED = "f24667a6fca25e2c"
+RELEASED = "dee7e1e2be4c4710"
 
 
 def digest(*patterns: str) -> str:

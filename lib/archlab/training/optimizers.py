@@ -78,9 +78,8 @@ class Optimizers:
             self._parts.append(torch.optim.SGD(groups, momentum=settings.momentum))
         else:
             kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-            self._parts.append(
-                kind(groups, betas=(settings.beta1, settings.beta2), fused=settings.fast or None)
-            )
+            fused = settings.fast and not any(weight.is_complex() for weight in model.parameters())
+            self._parts.append(kind(groups, betas=(settings.beta1, settings.beta2), fused=fused or None))
 
     def step(self, lr: float) -> None:
         for part in self._parts:

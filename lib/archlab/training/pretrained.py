@@ -13,6 +13,7 @@ from torch import Tensor
 
 from archlab.data.tokenizers import BpeTokenizer, Tokenizer
 from archlab.errors import ArchlabError, unknown
+from archlab.files import user_path
 from archlab.models.config import KERNEL_SETTINGS
 from archlab.models.language_model import LanguageModel
 from archlab.models.norms import EPS
@@ -143,7 +144,7 @@ def _file(name: Name, *choices: str) -> Path:
     """The first of these files that the checkpoint has."""
     if not isinstance(name, str | os.PathLike):
         raise ArchlabError(f"a checkpoint is a Hugging Face name or a folder, not a {type(name).__name__}")
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if folder.is_dir():
         found = (folder / choice for choice in choices if (folder / choice).is_file())
     elif folder.exists():

@@ -1,29 +1,25 @@
 """What a variant's name stands for: a built-in one, one that was registered, or a class in a file."""
 
 import difflib
-import hashlib
 import inspect
 import json
 import sys
-import traceback
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, unknown, warn
+from archlab.models.config import ModelConfig
 from archlab.models.own.code import capture
 from archlab.models.own.fingerprint import Fingerprint
-from archlab.models.own.layers import named_arguments
+from archlab.models.own.layers import named_arguments, unset_arguments
+from archlab.training.layer_files import class_in_file
 from archlab.training.variants import FOR_MIXERS, TWINS, VARIANTS
 
 TWIN = "-twin"
-_LONGEST_FILE = 1 << 24
 _CALLS = {
     "kernel": ("(n_heads, head_dim)", "q, k, v, mask"),
     "mixer": ("(d_model, n_heads)", "x"),
@@ -69,17 +65,17 @@ class Recipe:
         any_name = any(one.kind == one.VAR_KEYWORD for one in arguments)
         return any_name and not difflib.get_close_matches(name, [*settings, "size"], cutoff=0.8)
 
-    def describe(self, options: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The `layer` setting, of the code as it is now. `settings` fill arguments that have no default."""
+    def describe(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The `layer` setting, of the code as it is now."""
         assert self.layer is not None
         options, name = {**self.options, **options}, self.layer.__name__
         for key, argument in named_arguments(self.layer).items():
             if key in options and repr(options[key]) == repr(argument.default):
                 del options[key]  # the same run as if it were not given
-            elif key not in options and argument.default is argument.empty and argument.kind < 4:
-                if key not in settings:
-                    raise ArchlabError(f"{name} needs its option {key}; give it a value or a default")
-                options[key] = settings[key]
+        for key in unset_arguments(self.layer, options):
+            if key not in (*ModelConfig.model_fields, "head_dim"):
+                hint = "; torch's own generator is seeded for each run" * (key == "seed")
+                raise ArchlabError(f"{name} needs its option {key}; give it a value or a default{hint}")
         for key, value in options.items():
             try:
                 options[key] = json.loads(json.dumps(value, allow_nan=False, default=lambda x: x.item()))
@@ -103,7 +99,6 @@ def _takes(function: Any, count: int, optional: str) -> bool:
 
 
 REGISTERED: dict[str, Recipe] = {}
-_files: dict[Path, tuple[str, ModuleType]] = {}
 
 
 def names() -> list[str]:
@@ -149,7 +144,7 @@ def twin(name: Any) -> str | None:
     """The plain model that differs from a variant only by its idea."""
     found = recipe(name)
     if found.layer is None:
-        return TWINS.get(name)
+        return TWINS.get(found.base)
     return name + TWIN if found.changes else found.base
 
 
@@ -159,35 +154,3 @@ def capture_all() -> None:
         if found.layer:
             with suppress(ArchlabError):
                 capture(found.layer)
-
-
-def class_in_file(reference: str) -> Any:
-    """`FILE.py:Class`. The file is run, like any import, and again whenever it has changed."""
-    file, _, name = reference.rpartition(":")
-    path = Path(file).expanduser().absolute()
-    if not path.is_file():
-        raise ArchlabError(f"no Python file at {path}")
-    if path.stat().st_size > _LONGEST_FILE:
-        raise ArchlabError(f"{file} is over {_LONGEST_FILE >> 20} MiB, too large for a layer's source")
-    source = "".join(TextFile(path, tidy_end=False, compose=False))
-    if path not in _files or _files[path][0] != source:
-        _files[path] = source, _run(source, path)
-    members = vars(_files[path][1])
-    if not isinstance(members.get(name), type):
-        raise unknown(f"class in {path.name}:", name, (n for n, x in members.items() if isinstance(x, type)))
-    return members[name]
-
-
-def _run(source: str, path: Path) -> ModuleType:
-    module = ModuleType(f"_layers_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    sys.path.insert(0, str(path.parent))  # for helpers beside it
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        where = f" at line {lines[-1]}" if lines else ""
-        raise ArchlabError(f"{path.name} fails{where}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(path.parent))
-    return module

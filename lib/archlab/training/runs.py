@@ -17,7 +17,7 @@ from archlab.data.lexicon import Lexicon
 from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, warn
-from archlab.files import runs_dir
+from archlab.files import runs_dir, user_path
 from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import LanguageModel
 from archlab.training import registry, store
@@ -205,7 +205,7 @@ def load_run(run_id: str | os.PathLike[str]) -> Run:
     matches = [stored for stored in _stored_ids() if isinstance(run_id, str) and stored.startswith(run_id)]
     if len(matches) > 1:
         raise ArchlabError(f"{len(matches)} runs have ids that start with {run_id!r}; give more of the id")
-    path = runs_dir() / matches[0] if matches else Path(run_id).expanduser().absolute()
+    path = runs_dir() / matches[0] if matches else user_path(run_id).absolute()
     record = store.RunFolder(path).record() if path.is_dir() else None
     if record is None:
         raise ArchlabError(f"no run {str(run_id)!r} in {runs_dir()}; `archlab runs` lists them")

@@ -237,7 +237,9 @@ def split_options(
             raise unknown(f"option of {variant}:", name, own)
     flat = [name for name in settings if name not in fields]
     if stray := [name for name in flat if not recipe.takes(name, fields)]:
-        raise unknown("setting", stray[0], [*fields, *own])
+        error = unknown("setting", stray[0], [*fields, *own])
+        hint = f" If it is your layer's, pass options={{{stray[0]!r}: ...}}" * recipe.takes(stray[0], ())
+        raise ArchlabError(f"{error}{hint}")
     return settings, {name: settings.pop(name) for name in flat} | dict(options)
 
 
@@ -251,8 +253,8 @@ def settings_of(variant: str, recipe: registry.Recipe, overrides: Mapping[str, A
     values = ({"causal": False} if values.get("task") in READ_AHEAD else {}) | values
     settings, usual = Settings.read(values), Settings.read(VARIANTS[recipe.base])
     if recipe.layer:
-        layer = recipe.describe(options, settings.model_dump() | {"head_dim": settings.head_dim})
-        settings = Settings.read(values | {"layer": layer})
+        stored = settings.layer.options if settings.layer else {}  # from a run's own settings
+        settings = Settings.read(values | {"layer": recipe.describe(stored | options)})
     for name, switch in settings.idle().items():
         if getattr(settings, name) != getattr(usual, name):
             warn(f"{name} has no effect on {variant} with {switch}={getattr(settings, switch)!r}")

@@ -19,11 +19,12 @@ from archlab.models.cost import count_parameters, flops_per_token
 from archlab.models.language_model import LanguageModel
 from archlab.models.own.code import KNOWN, Code
 from archlab.progress import progress_bar
+from archlab.seeding import seeded
 from archlab.training import hardware, store
 from archlab.training.loop import Callback, Trainer
 from archlab.training.numerics import numerics
 from archlab.training.runs import Run
-from archlab.training.settings import Settings, resolve
+from archlab.training.settings import READ_AHEAD, Settings, resolve
 from archlab.training.tasks import Data, load_data, make_model, make_task
 
 CHECKPOINT_SECONDS = 30.0
@@ -81,6 +82,23 @@ class Job:
         model = make_model(self.corpus, self.settings)
         return Trainer(model, make_task(self.corpus, self.settings), self.settings)
 
+    def try_scoring(self, length: int | None = None) -> None:
+        """Have a user's layer meet the lengths of scoring before it is trained, not after."""
+        if self.settings.layer is None or self.settings.task in READ_AHEAD:
+            return
+        lengths = {window := length or self.settings.max_seq_len}
+        if isinstance(self.corpus, Corpus):  # a split's last window is shorter
+            lengths |= {(self.corpus.counts(split)["tokens"] - 1) % window for split in ("valid", "test")}
+        model = make_model(self.corpus, self.settings).to(
+            device := hardware.pick_device(self.settings.device)
+        )
+        for count in sorted(lengths - {0}):
+            try:
+                with torch.no_grad(), seeded("trial", device=device):
+                    model.eval()(torch.zeros(1, count, dtype=torch.long, device=device))
+            except ArchlabError as error:
+                raise ArchlabError(f"scoring needs a window of {count} tokens, on which {error}") from error
+
     def stored(self, root: Path) -> Run | None:
         """This job's run, if it has ended and is sound."""
         try:
@@ -132,6 +150,7 @@ def execute(job: Job, root: Path, progress: bool = False, callbacks: Sequence[Ca
                 return Run(folder.path, ended)
         except store.DamagedError as damage:
             folder.set_aside(damage, "the run is trained again")
+        job.try_scoring()
         trainer = job.trainer()
         record = _new_record(job, trainer.model)
         if checkpoint := folder.load_checkpoint(mend=True):

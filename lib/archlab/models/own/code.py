@@ -58,7 +58,9 @@ class Code:
         if self.live is not None and Fingerprint(self.live).digest == self.fingerprint:
             return self.live
         if self.copy is None:
-            raise ArchlabError(f"{self.fault}; remove that, or leave it unchanged and pass workers=1")
+            raise ArchlabError(
+                f"{self.fault}; it can train only with workers=1, while nothing that it refers to changes"
+            )
         kind: type = pickle.loads(self.copy)
         return kind
 

@@ -8,10 +8,12 @@ import copyreg
 import dis
 import hashlib
 import importlib.util
+import inspect
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,31 +24,27 @@ from torch import Tensor
 from archlab.errors import ArchlabError
 
 _ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes)
+_STANDARD, _CACHED = Path(inspect.__file__).parent, type(lru_cache(print))
 # Python fills these in itself, some only once a class has been copied.
 _BOOKKEEPING = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__annotate_func__"}
 _BOOKKEEPING |= {"__annotations_cache__", "__firstlineno__", "__slotnames__", "__static_attributes__"}
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "_abc_impl"}
 
 
-def _installed(module: str | None, file: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    places = set(Path(file or "").parts)
-    if places & {"site-packages", "dist-packages"}:
-        return package != "__main__"
-    return package == "archlab" or package in sys.stdlib_module_names
-
-
-def _is_installed(name: str | None) -> bool:
-    module = sys.modules.get(name or "") or sys.modules.get((name or "").partition(".")[0])
-    return _installed(name, _file(module) or _file(sys.modules.get((name or "").partition(".")[0])))
-
-
-def _file(module: ModuleType | None) -> str | None:
-    return vars(module).get("__file__") if module else None
+def is_installed(name: str | None, members: Mapping[str, Any] = {}) -> bool:
+    """Whether a module is Python's, archlab's or a package's, and so not the user's to edit."""
+    package = (name or "").partition(".")[0]
+    homes = [members, *(vars(sys.modules[key]) for key in (name, package) if key in sys.modules)]
+    file = next((Path(home["__file__"]) for home in homes if home.get("__file__")), None)
+    if package in ("archlab", "__main__"):
+        return package == "archlab"
+    if file is None:
+        return package in sys.stdlib_module_names
+    return bool({"site-packages", "dist-packages"} & {*file.parts}) or file.is_relative_to(_STANDARD)
 
 
 def is_cached_function(value: Any) -> bool:
-    return hasattr(type(value), "cache_parameters") or type(value).__name__ == "_lru_cache_wrapper"
+    return isinstance(value, _CACHED)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -87,6 +85,10 @@ class Fingerprint:
     def _add_one(self, value: Any) -> None:
         if isinstance(value, ModuleType):
             self._module(value, ())
+        elif isinstance(value, FunctionType) and "_torchdynamo_orig_callable" in vars(value):  # compiled
+            self._add(vars(value)["_torchdynamo_orig_callable"])
+        elif isinstance(value, torch.jit.ScriptFunction):
+            self._write(re.sub(" #.*", "", str(value.inlined_graph)))  # less its files and lines
         elif isinstance(value, type | FunctionType):
             self._definition(value)
         elif isinstance(value, MethodType):
@@ -115,8 +117,13 @@ class Fingerprint:
         reduce = copyreg.dispatch_table.get(type(value))
         try:
             recipe: Any = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception:  # a lock or an open file
-            recipe = ()
+        except Exception:  # a lock, an open file, or one of torch's operators
+            if callable(value) and type(value).__module__ != "torch._ops":
+                raise ArchlabError(
+                    f"your layer calls a {type(value).__name__}, inside which an edit would go unseen; "
+                    "use a plain function"
+                ) from None
+            recipe = str(value) if callable(value) else ()
         parts = [recipe] if isinstance(recipe, str) else recipe
         self._add(type(value), *(list(part) if isinstance(part, Iterator) else part for part in parts))
 
@@ -126,10 +133,10 @@ class Fingerprint:
         home = value.__module__ if is_class else value.__globals__.get("__name__")
         if id(value) in self._code_seen:
             self._write("again", self._code_seen[id(value)])
-        elif _is_installed(home):
+        elif is_installed(home, {} if is_class else value.__globals__):
             self._write(home, value.__qualname__, _version(home))
             if not is_class and "<locals>" in value.__code__.co_qualname:  # it may hold the user's function
-                self._add(*_closure(value))
+                self._add(*map(_as_configured, _closure(value)))
         else:
             self._code_seen[id(value)] = len(self._code_seen)
             self.modules.add(home)
@@ -150,18 +157,23 @@ class Fingerprint:
         for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
             self._write(_version(_imported(name, function)))
         named = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        if hidden := {"globals", "eval", "exec"} & named.keys() - function.__globals__.keys():
+            raise ArchlabError(
+                f"{function.__qualname__} uses {min(hidden)}(), behind which an edit would go unseen; "
+                "name what it calls, or look that up in a dict"
+            )
         values = [function.__globals__[name] for name in named if name in function.__globals__]
         attributes = tuple(name for code in codes for name in code.co_names)
         for value in (*values, *_closure(function), *vars(function).values()):
             self._module(value, attributes) if isinstance(value, ModuleType) else self._add(value)
 
     def _module(self, module: ModuleType, attributes: tuple[str, ...]) -> None:
-        if _is_installed(module.__name__):
+        if is_installed(module.__name__, vars(module)):
             self._write(module.__name__, _version(module.__name__))
             return
         self.modules.add(module.__name__)
         with suppress(OSError):
-            self._write(Path(_file(module) or "").read_bytes().splitlines())
+            self._write(Path(vars(module).get("__file__") or "").read_bytes().splitlines())
         # The file may have been edited since it was imported, so what is loaded counts as well.
         for name, value in sorted(vars(module).items()):
             if isinstance(value, ModuleType) and name in attributes:
@@ -176,6 +188,13 @@ def _closure(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
+def _as_configured(value: Any) -> Any:
+    """As a decorator, autocast notes what came before it on each call, which is no edit."""
+    if not isinstance(value, torch.autocast):
+        return value
+    return {name: item for name, item in vars(value).items() if not name.startswith("prev")}
+
+
 def _version(module: str) -> str:
     package = module.partition(".")[0]
     if package in ("archlab", "torch") or package not in sys.modules:  # a run's id has those two already
@@ -188,7 +207,7 @@ def _imported(name: str, function: FunctionType) -> str:
     package = name.partition(".")[0]
     if package and package not in sys.modules and importlib.util.find_spec(package) is None:
         return package
-    if not package or not _is_installed(importlib.import_module(package).__name__):
+    if not package or not is_installed(importlib.import_module(package).__name__):
         raise ArchlabError(
             f"{function.__qualname__} imports your module {name or '.'} inside its body, where an edit to it "
             "would go unseen; import it at the top of the file or cell"

@@ -1,8 +1,9 @@
 """A user's kernel or mixer, fitted into a block."""
 
+import copy
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +18,7 @@ from archlab.models.config import ModelConfig
 from archlab.models.own.code import KNOWN
 
 _OPTIMIZERS = ("muon", "adamw")
+_STOCK = {nn.Linear.reset_parameters.__code__, nn.MultiheadAttention._reset_parameters.__code__}
 
 
 def named_arguments(kind: type) -> dict[str, inspect.Parameter]:
@@ -26,27 +28,34 @@ def named_arguments(kind: type) -> dict[str, inspect.Parameter]:
     return {one.name: one for one in arguments if one not in sizes and one.kind != one.VAR_POSITIONAL}
 
 
-class _FirstValues(TorchFunctionMode):
-    """Notes each parameter after the first write to it, which in torch's layers is their usual start."""
+def unset_arguments(kind: type, options: Collection[str]) -> list[str]:
+    """Those with no default and no option. Each takes the network's setting of that name."""
+    needed = (one for one in named_arguments(kind).values() if one.kind != one.VAR_KEYWORD)
+    return [one.name for one in needed if one.default is one.empty and one.name not in options]
+
+
+class _UsualStart(TorchFunctionMode):
+    """Notes the values that torch's own layers give their parameters, to tell them from a user's."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.first: dict[Tensor, Tensor] = {}
+        self.values: dict[Tensor, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        written = isinstance(result, nn.Parameter) and getattr(func, "__name__", "").endswith("_")
-        if written and result not in self.first:
-            self.first[result] = result.detach().clone()
+        if isinstance(result, nn.Parameter) and not nn.parameter.is_lazy(result):
+            callers = {frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())}
+            self.values |= {result: result.detach().clone()} if callers & _STOCK else {}
         return result
 
-    def untouched(self, weight: Tensor | None) -> bool:
-        return weight in self.first and not weight.is_meta and torch.equal(weight, self.first[weight])
+    def untouched(self, weight: Tensor) -> bool:
+        learns = weight in self.values and weight.requires_grad and not weight.is_meta
+        return learns and torch.equal(weight, self.values[weight])
 
 
 def _matrices(own: nn.Module) -> list[nn.Parameter]:
-    found = [layer.weight for layer in own.modules() if isinstance(layer, nn.Linear)]
-    found += [layer.in_proj_weight for layer in own.modules() if isinstance(layer, nn.MultiheadAttention)]
+    layers = (layer for layer in own.modules() if isinstance(layer, nn.Linear | nn.MultiheadAttention))
+    found = (layer.weight if isinstance(layer, nn.Linear) else layer.in_proj_weight for layer in layers)
     return [weight for weight in found if isinstance(weight, nn.Parameter)]
 
 
@@ -64,10 +73,16 @@ class Own(nn.Module):
                 "stores no code; register that version first, or in a shell pass --layer FILE.py:CLASS"
             )
         kind = KNOWN[self.layer.code].load()
+        known = config.model_dump() | {"d_ff": config.ff_width, "head_dim": config.head_dim}
+        options = {
+            name: known[name] for name in unset_arguments(kind, self.layer.options)
+        } | self.layer.options
         # Its draws leave the rest of the model as its twin's starts.
         with torch.random.fork_rng([]):
-            with self._blamed("cannot be built"), _FirstValues() as start:
-                self.own: nn.Module = kind(*sizes, **self.layer.options)
+            with self._blamed("cannot be built"), _UsualStart() as start:
+                self.own: nn.Module = kind(*sizes, **copy.deepcopy(options))
+            if any(map(nn.parameter.is_lazy, self.own.parameters())):
+                raise ArchlabError(f"{self.layer.name} has a lazy layer; give that its sizes")
             self._ours = list(filter(start.untouched, _matrices(self.own)))
             for weight in self._ours:
                 nn.init.normal_(weight, std=config.init_std)
