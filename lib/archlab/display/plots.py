@@ -57,6 +57,8 @@ def curves(history: pd.DataFrame) -> Figure:
         if "val_loss" in table:
             ax.plot([], [], "o", color=GREY, ms=4, label="validation")
         ax.set(xlabel="step", ylabel=LOSS)
+        if table.loss.max() > 3 * (start := table[table.step == 1].loss.max()):  # a run that diverged
+            ax.set_ylim(0, 1.5 * start)
     _legend(figure, groups[0][0])
     return figure
 
