@@ -77,6 +77,12 @@ def _styles(names: Sequence[Any]) -> dict[Any, dict[str, Any]]:
     return {name: styles.get(name, {"color": GREY, "ls": "--", "marker": ""}) for name in names}
 
 
+def _short(value: float, _: Any) -> str:
+    if value >= 1e6:
+        return f"{value / 1e6:g}M"
+    return f"{value / 1e3:g}k" if value >= 1e4 and value % 1000 == 0 else f"{value:,g}"
+
+
 def _scale(ax: Axes, which: str, column: str, values: pd.Series, log: Sequence[str]) -> None:
     axis, values = getattr(ax, f"{which}axis"), values.dropna()
     axis.set_label_text(LABELS.get(column, column))
@@ -87,9 +93,7 @@ def _scale(ax: Axes, which: str, column: str, values: pd.Series, log: Sequence[s
         getattr(ax, f"set_{which}scale")(**options)
         if values.min() == 0:
             getattr(ax, f"set_{which}lim")(-0.2 * least, 1.5 * values.max())
-        axis.set_major_formatter(
-            FuncFormatter(lambda value, _: f"{value / 1e6:g}M" if value >= 1e6 else f"{value:,g}")
-        )
+        axis.set_major_formatter(FuncFormatter(_short))
         axis.set_minor_formatter(NullFormatter())
         low, high = axis.get_view_interval()
         if low > 0 and high < 50 * low:  # too short for powers of ten alone

@@ -50,7 +50,8 @@ def findings_page(reference: Path) -> str:
     if (reference / f"{_CHART}.png").exists():
         page += "\n## Every variant, by loss and cost\n\n"
         page += f"![Loss against training time](../figures/reference/{_CHART}.png)\n\n"
-        page += f"[Its table](../figures/reference/{_CHART}.csv) also has parameters and FLOPs.\n"
+        page += f"[Its table](../figures/reference/{_CHART}.csv) also has parameters and FLOPs. "
+        page += "Read each idea against its twin, whose recipe it shares. `mine` is notebook 08's example.\n"
     for name, rows in claims.items():
         page += f"\n## {name.replace('_', ' ')}\n\n"
         page += (
