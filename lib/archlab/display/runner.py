@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import loky
 import nbformat
 import psutil
+from tqdm import tqdm
 
 from archlab.display.findings import findings_page
 from archlab.errors import ArchlabError, unknown
@@ -123,13 +125,17 @@ def _lanes(count: int, cores: int) -> Iterator[Callable[..., Iterator[Any]]]:
         yield map
         return
     share = dict.fromkeys(("OMP_NUM_THREADS", "LOKY_MAX_CPU_COUNT"), str(cores))
-    pool = loky.ProcessPoolExecutor(count, env=share)
+    pool = loky.ProcessPoolExecutor(count, env=share, initializer=_lock_bars_by_thread)
     try:
         yield pool.map
     except BaseException:
         pool.shutdown(kill_workers=True)  # and their kernels
         raise
     pool.shutdown()
+
+
+def _lock_bars_by_thread() -> None:
+    tqdm.set_lock(threading.RLock())  # its usual lock is a semaphore, which a killed process would leak
 
 
 def redraw_figures(names: Sequence[str], profile: str) -> Iterator[Path]:
