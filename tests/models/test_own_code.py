@@ -110,6 +110,14 @@ def test_an_edit_to_anything_that_it_reaches_is_seen(cell, old, new):
     assert Fingerprint(cell(CELL)).digest != Fingerprint(cell(CELL.replace(old, new))).digest
 
 
+def test_a_class_made_by_exec_in_a_bare_namespace_is_the_users_too():
+    spaces = [{}, {}, {}]
+    for space, source in zip(spaces, (CELL, CELL, CELL.replace("x * by", "x + by")), strict=True):
+        exec(source, space)
+    first, same, edited = (capture(space["Mine"]) for space in spaces)
+    assert first.fingerprint == same.fingerprint != edited.fingerprint and first.copy
+
+
 def test_layout_and_unused_names_and_use_are_no_edit(cell):
     before = Fingerprint(cell(CELL)).digest
     layer = cell("\n# a note\n" + CELL.replace("np.ones(2), 1", "np.ones(2), 7").replace("\n\n", "\n\n\n"))

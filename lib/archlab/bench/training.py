@@ -11,7 +11,7 @@ from archlab.bench.race import Entrant, race
 from archlab.bench.scale import BY_WORD, NANOGPT, Scale
 from archlab.errors import warn
 from archlab.studies.sweeps import Sweeper, sweeper
-from archlab.studies.tuning import TUNING_SEED, Search, tune
+from archlab.studies.tuning import TUNING_SEED, tune
 from archlab.training import hardware
 from archlab.training.train import Job
 
@@ -120,7 +120,7 @@ def recipe(scale: Scale) -> pd.DataFrame:
     with sweeper(None, None, True) as runner:
         rough = runner.table([same.but(seed=seed) for seed in (TUNING_SEED, TUNING_SEED + 1)], ["plain"] * 2)
         goal = rough.score.mean() - _SAFETY
-        rates, _ = tune([Search("plain", {}, same.but(steps=steps * 3 // 4))], 2 * same.settings.lr, runner)
+        rates = tune({"plain": same.but(steps=steps * 3 // 4)}, 2 * same.settings.lr, runner)
         tuned = same.but(lr=float(rates[rates.chosen].lr.iloc[0]))
         tuned = tuned.but(steps=_fewest_steps(tuned, goal, steps * 3 // 4, runner))
         better = better.but(steps=_fewest_steps(better, goal, steps // 10, runner))

@@ -143,7 +143,7 @@ def _study(
         winners = {search.label: search for search in lineup.searches}
         if tune:
             centre = jobs[control].settings.lr
-            tuned, winners = tuning.tune(lineup.searches, centre, runner)
+            tuned, winners = tuning.carry_out(lineup.searches, centre, runner)
             for search in winners.values():
                 search.job = search.job.but(lr=centre * 2.0**search.best)
         jobs = {label: search.job for label, search in winners.items()}

@@ -62,7 +62,14 @@ def _winners(searches: list[Search]) -> dict[str, Search]:
     return {label: next(search for search in ranked if search.label == label) for label in labels}
 
 
-def tune(searches: list[Search], centre: float, runner: Sweeper) -> tuple[pd.DataFrame, dict[str, Search]]:
+def tune(jobs: Mapping[str, Job], centre: float, runner: Sweeper) -> pd.DataFrame:
+    """The learning rate alone."""
+    return carry_out([Search(label, {}, job) for label, job in jobs.items()], centre, runner)[0]
+
+
+def carry_out(
+    searches: list[Search], centre: float, runner: Sweeper
+) -> tuple[pd.DataFrame, dict[str, Search]]:
     """DataFrame[variant, lr, score, run_id, chosen] on validation data, and each variant's best search."""
 
     def run(wanted: list[tuple[Search, float]]) -> None:

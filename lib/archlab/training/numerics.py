@@ -11,7 +11,7 @@ import torch
 NUMERICS = 1
 # The digest of the released training code; the same test prints it. A release that keeps NUMERICS
 # keeps its users' runs, while someone who edits the model in their checkout gets new ones.
-RELEASED = "dee7e1e2be4c4710"
+RELEASED = "58fa510d298f9e87"
 
 
 def digest(*patterns: str) -> str:

@@ -130,7 +130,7 @@ class Fingerprint:
     def _definition(self, value: Any) -> None:
         is_class = isinstance(value, type)
         # A decorator's wrapper borrows the name of what it wraps, so ask where its own globals are.
-        home = value.__module__ if is_class else value.__globals__.get("__name__")
+        home = _home(value) if is_class else value.__globals__.get("__name__")
         if id(value) in self._code_seen:
             self._write("again", self._code_seen[id(value)])
         elif is_installed(home, {} if is_class else value.__globals__):
@@ -180,6 +180,14 @@ class Fingerprint:
                 self._module(value, tuple(other for other in attributes if other != name))
             elif name in attributes or not (attributes or name.startswith("__")):
                 self._add(name, value)
+
+
+def _home(kind: type) -> str:
+    """A class that `exec` or `type` made may claim one of Python's modules, where it is not to be found."""
+    claimed = kind.__module__
+    written = any(isinstance(member, FunctionType) for member in vars(kind).values())
+    found = hasattr(sys.modules.get(claimed), kind.__qualname__.partition(".")[0])
+    return "" if written and not found and claimed in sys.stdlib_module_names else claimed
 
 
 def _closure(function: FunctionType) -> Iterator[Any]:
