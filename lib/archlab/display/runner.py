@@ -173,7 +173,7 @@ def _execute(path: Path, executed: Path, parameters: dict[str, Any]) -> Any:
                 parameters,
                 kernel_name="python3",
                 progress_bar=bar,
-                extra_arguments=["--log-level=ERROR"],
+                extra_arguments=["--log-level=CRITICAL"],
             )
     except papermill.PapermillExecutionError as error:
         cells = [c for c in nbformat.read(executed, 4).cells if c.cell_type == "code"]
