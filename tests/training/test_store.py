@@ -12,6 +12,7 @@ from archlab.files import runs_dir
 from archlab.training import train as train_module
 from archlab.training.loop import Trainer
 from helpers import ROOT, TINY, prose, python, same_weights
+from own_layers import Plain, Tempered
 
 HARD = TINY | {"steps": 20, "dropout": 0.1, "attention_dropout": 0.1, "grad_accum": 2}
 HARD |= {"eval_every": 3, "patience": 9}
@@ -221,6 +222,16 @@ def test_runs_stored_in_format_1_open_whole_without_their_corpus_or_pickle(monke
     assert run.model(torch.arange(6)[None])[0, -1, :5].tolist() == pytest.approx(expected["logits"], abs=1e-4)
     assert list(run.history.loss) == expected["losses"]
     assert len(run.feedback) == 3 * (name == "okadfa-hybrid")
+
+
+@pytest.mark.filterwarnings("ignore:run .* was trained with other code")
+def test_a_users_layer_stored_in_format_1_opens_with_its_class():
+    expected = json.loads((STORED / "own-kernel/expected.json").read_text("utf-8"))
+    run = archlab.load_run(STORED / "own-kernel", layer=Tempered)
+    assert run.model(torch.arange(6)[None])[0, -1, :5].tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    assert run.evaluate(length=12)["loss"] == expected["loss at 12"]
+    with pytest.raises(archlab.ArchlabError, match="do not fit Plain"):
+        archlab.load_run(STORED / "own-kernel", layer=Plain).generate("the")
 
 
 def test_a_parser_stored_in_format_1_parses_as_it_did():

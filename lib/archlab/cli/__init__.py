@@ -110,12 +110,9 @@ def generate(
     run_id: str, prompt: str, stop: Sequence[str], layer: str | None, as_json: bool, **sampling: Any
 ) -> None:
     """Continue PROMPT with a stored run: its id, the start of its id, or its folder."""
-    run = archlab.load_run(run_id)
-    if layer:
-        from archlab.models.own.code import capture
-        from archlab.training.layer_files import class_in_file
+    from archlab.training.layer_files import class_in_file
 
-        capture(class_in_file(layer))
+    run = archlab.load_run(run_id, layer=class_in_file(layer) if layer else None)
     text = run.generate(prompt, stop=stop, **given(sampling))
     show(as_json, {"id": run.id, "text": text}, text)
 

@@ -11,7 +11,7 @@ import torch
 NUMERICS = 1
 # The digest of the released training code; the same test prints it. A release that keeps NUMERICS
 # keeps its users' runs, while someone who edits the model in their checkout gets new ones.
-RELEASED = "58fa510d298f9e87"
+RELEASED = "42a9c666bbb4649a"
 
 
 def digest(*patterns: str) -> str:

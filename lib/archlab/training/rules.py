@@ -118,9 +118,12 @@ class Blockwise(Rule):
                 output = stages[index](x)
             if extras:
                 (sum(extras) / parts).backward(retain_graph=True)  # type: ignore[union-attr]
-            for layer, part in (outputs or {}).items():
-                part.backward(error(f"{name}.{layer}").to(part.dtype))
-            if not outputs:
+            if outputs:
+                for layer in list(outputs):  # each is freed as it is used, since memory is the rule's point
+                    output = outputs.pop(layer)
+                    output.backward(error(f"{name}.{layer}").to(output.dtype))
+                del output
+            else:
                 output.backward(true_error if exact else error(name).to(output.dtype))
                 true_error = x.grad
         return loss.detach()

@@ -20,6 +20,7 @@ from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir, user_path
 from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import LanguageModel
+from archlab.models.own.code import capture
 from archlab.training import registry, store
 from archlab.training.hardware import pick_device, within_memory
 from archlab.training.settings import READ_AHEAD, Settings, describe
@@ -57,7 +58,8 @@ def check_length(length: Any, settings: Settings, data: Data) -> None:
 class Run:
     """A stored run. Weights, history and tokenizer are read when first asked for."""
 
-    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+    def __init__(self, path: Path, record: dict[str, Any], layer: type | None = None) -> None:
+        self._layer = layer
         self.path, self._record, self._folder = path, record, store.RunFolder(path)
         self.id: str = record["id"]
         self.variant: str = record["variant"]
@@ -101,7 +103,12 @@ class Run:
     def model(self) -> Any:
         """On the CPU, in eval mode. Of an unfinished run, the latest checkpoint."""
         settings, size = Settings.read(self.settings), self._record["corpus"]["vocab_size"]
-        if settings.layer:
+        if settings.layer and self._layer:
+            code = capture(self._layer).fingerprint
+            if code != settings.layer.code:
+                warn(f"run {self.id} was trained with other code, or under another Python, than this layer")
+            settings = settings.model_copy(update={"layer": settings.layer.model_copy(update={"code": code})})
+        elif settings.layer:
             registry.capture_all()
         parses = settings.task == "parse"
         model = make_parser(self.tokenizer, settings) if parses else LanguageModel(settings.model, size)
@@ -113,7 +120,15 @@ class Run:
                 f"run {self.id} has saved no weights yet; train the same settings to resume it"
             )
         else:
-            safetensors.torch.load_model(model, self._folder.checked(store.WEIGHTS, self._record))
+            path = self._folder.checked(store.WEIGHTS, self._record)
+            try:
+                safetensors.torch.load_model(model, path)
+            except RuntimeError as error:
+                if self._layer is None:
+                    raise
+                raise ArchlabError(
+                    f"the weights of run {self.id} do not fit {self._layer.__name__}"
+                ) from error
         return model.eval()
 
     @cached_property
@@ -200,8 +215,13 @@ def _stored_ids() -> list[str]:
     return sorted(filter(store.RUN_ID.fullmatch, folders))
 
 
-def load_run(run_id: str | os.PathLike[str]) -> Run:
-    """Open a run by its id, the start of its id, or the path of its folder."""
+def load_run(run_id: str | os.PathLike[str], *, layer: type | None = None) -> Run:
+    """Open a run by its id, the start of its id, or the path of its folder.
+
+    `layer` is the class to put a user's stored weights in, if the code that trained them is not registered.
+    """
+    if layer is not None and not isinstance(layer, type):
+        raise ArchlabError(f"layer= takes your kernel's or mixer's class, not a {type(layer).__name__}")
     matches = [stored for stored in _stored_ids() if isinstance(run_id, str) and stored.startswith(run_id)]
     if len(matches) > 1:
         raise ArchlabError(f"{len(matches)} runs have ids that start with {run_id!r}; give more of the id")
@@ -209,7 +229,7 @@ def load_run(run_id: str | os.PathLike[str]) -> Run:
     record = store.RunFolder(path).record() if path.is_dir() else None
     if record is None:
         raise ArchlabError(f"no run {str(run_id)!r} in {runs_dir()}; `archlab runs` lists them")
-    return Run(path, record)
+    return Run(path, record, layer)
 
 
 def list_runs() -> pd.DataFrame:

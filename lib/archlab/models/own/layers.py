@@ -70,7 +70,7 @@ class Own(nn.Module):
         if self.layer.code not in KNOWN:
             raise ArchlabError(
                 f"this model needs the {self.layer.kind} {self.layer.name} as it was written then, and a run "
-                "stores no code; register that version first, or in a shell pass --layer FILE.py:CLASS"
+                "stores no code; register that version, or pass layer= to load_run (--layer FILE.py:CLASS)"
             )
         kind = KNOWN[self.layer.code].load()
         known = config.model_dump() | {"d_ff": config.ff_width, "head_dim": config.head_dim}
