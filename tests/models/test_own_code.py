@@ -179,8 +179,9 @@ def test_a_run_opens_without_its_code_and_says_what_its_model_needs(text, cell):
     )
     with pytest.raises(archlab.ArchlabError, match="needs the kernel Mine as it was written then"):
         old.generate("the")
+    forced = archlab.load_run(run.id, layer=cell(""))
     with pytest.warns(archlab.ArchlabWarning, match="trained with other code"):
-        assert len((forced := archlab.load_run(run.id, layer=cell(""))).generate("the", 2)) == 5
+        assert len(forced.generate("the", 2)) == 5
     with pytest.raises(archlab.ArchlabError, match="as it was written then"):
         forced.evaluate("test")
 
