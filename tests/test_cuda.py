@@ -8,6 +8,7 @@ from archlab.diagnostics.gradients import gradients
 from archlab.diagnostics.resources import peak_mib
 from archlab.seeding import stream
 from helpers import SMALL, TINY, shaken
+from own_layers import Leaky, MaskedMixer, Mixer, Tempered
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 ON_GPU = TINY | {"device": "cuda"}
@@ -69,3 +70,24 @@ def test_parsing_follows_the_cpus(encoder):
     )
     assert gpu.evaluate("test")["las"] == pytest.approx(cpu.evaluate("test")["las"], abs=8)
     assert gpu.flops_per_token == cpu.flops_per_token
+
+
+@pytest.mark.parametrize("layer", [{"kernel": Tempered}, {"mixer": Mixer}, {"mixer": MaskedMixer}])
+def test_a_users_layer_follows_the_cpus(text, layer):
+    archlab.register("mine", **layer)
+    test_training_follows_the_cpus(text, "mine")
+    report = archlab.audit(archlab.build("mine", vocab_size=20, device="cuda", **SMALL))
+    assert report.findings.empty, report
+
+
+def test_a_users_study_in_workers_and_a_leak_refused(text):
+    archlab.register("mine", kernel=Tempered)
+    archlab.register("leaky", kernel=Leaky)
+    with pytest.raises(archlab.ArchlabError, match="leaky fails the audit"):
+        archlab.compare(["baseline", "leaky"], text, 2, **ON_GPU)
+    cpu, gpu = (
+        archlab.compare(["baseline", "mine"], text, 2, tune=False, precision="fp32", **where).at_length(32)
+        for where in (TINY | {"workers": 1}, ON_GPU)
+    )
+    assert list(gpu.runs.score) == pytest.approx(list(cpu.runs.score), abs=5e-3)
+    assert (gpu.step_seconds() > 0).all()
