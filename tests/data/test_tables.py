@@ -114,6 +114,7 @@ def test_a_folder_of_split_tables_beside_a_readme(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("a.csv", b"Report,,\nid,text,n\n1,a,2\n", "one of 'Report', or start the table with its header"),
         ("a.csv", b"title,body\na,b\n", "no column named 'text'; set text_column to one of 'title', 'body'"),
         ("a.csv", b"text,text\na,b\n", "more than one column named 'text'"),
         ("a.csv", b"id,text\n1,a\n2,b, and c\n", r"line 3: 3 cell\(s\) under a header of 2"),

@@ -9,7 +9,7 @@ from scipy import stats
 
 import archlab
 from archlab.studies.ladder import trend
-from helpers import TINY
+from helpers import SMALL, TINY
 from own_layers import Mixer, Plain
 
 QUICK = TINY | {"workers": 1, "audit": False, "precision": "fp32"}
@@ -163,3 +163,22 @@ def test_a_mistake_is_refused_before_anything_trains(text, options, message):
     with pytest.raises(archlab.ArchlabError, match=message):
         archlab.compare(["baseline", "mine"], text, **UNSTEPPED | options)
     assert archlab.list_runs().empty
+
+
+@pytest.mark.parametrize("extra", [0, 3000])
+def test_equal_parameters_for_a_layer_that_reads_a_tensor_as_it_is_built(text, extra):
+    class Sloped(Plain):
+        def __init__(self, n_heads, head_dim, extra=0):
+            super().__init__(n_heads, head_dim, torch.linspace(1, 2, n_heads).mean().item())
+            self.table = torch.nn.Parameter(torch.zeros(extra))
+
+    archlab.register("mine", kernel=Sloped, extra=extra, depth="tied")
+    settings = QUICK | {"d_model": 24, "tune": False}
+    table = archlab.compare(["baseline", "mine"], text, 2, equal="parameters", **settings).table
+    table, size = table.set_index("variant"), archlab.load_corpus(text).vocab_size
+    models = {d: archlab.build("mine", vocab_size=size, **SMALL | {"d_model": d}) for d in range(4, 64, 4)}
+    gaps = {
+        d: abs(sum(p.numel() for p in m.parameters()) - table.parameters["baseline"])
+        for d, m in models.items()
+    }
+    assert table.d_model["mine"] == min(gaps, key=gaps.get) != 24

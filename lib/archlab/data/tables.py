@@ -65,10 +65,11 @@ class TableFile:
         if len(found) == 1:
             return found[0]
         fault = "more than one column" if self._find(names) else "no column"
-        listed = ", ".join(repr(name[:30]) for name in names[:8]) + (", ..." if len(names) > 8 else "")
+        named = [repr(name[:30]) for name in names if name]
+        listed = ", ".join(named[:8]) + (", ..." if len(named) > 8 else "")
         raise ArchlabError(
             f"{self.path} has {fault} named {self._column or 'text'!r}; "
-            f"set text_column to one of {listed or '(none)'}, or give the table a header"
+            f"set text_column to one of {listed or '(none)'}, or start the table with its header"
         )
 
     def _lines(self) -> Iterator[str]:

@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ def equal_time(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
 
 
 def _parameters(job: Job) -> int:
-    with torch.device("meta"):
+    with torch.device("cpu" if job.code else "meta"):  # a user's constructor may read a tensor's values
         return count_parameters(make_model(job.corpus, job.settings))
 
 
@@ -67,9 +68,15 @@ def equal_parameters(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
     def nearest(job: Job) -> Job:
         unit = job.settings.n_heads * (2 if job.settings.positions == "rotary" else 1)
         widths = range(unit, _WIDEST, unit)
-        above = bisect_left(widths, target, key=lambda width: _parameters(job.but(d_model=width)))
-        either = (job.but(d_model=width) for width in widths[max(0, above - 1) : above + 1])
-        return min(either, key=lambda other: abs(_parameters(other) - target))
+        size = cache(lambda width: _parameters(job.but(d_model=width)))
+        # Upwards from its own width, so that no model far larger than the control is ever built.
+        enough = max(1, job.settings.d_model // unit)
+        while enough < len(widths) and size(widths[enough - 1]) < target:
+            enough *= 2
+        widths = widths[:enough]
+        above = bisect_left(widths, target, key=size)
+        either = widths[max(0, above - 1) : above + 1]
+        return job.but(d_model=min(either, key=lambda width: abs(size(width) - target)))
 
     matched = {label: job if label == control else nearest(job) for label, job in jobs.items()}
     for label, job in matched.items():
