@@ -96,8 +96,9 @@ def _scale(ax: Axes, which: str, column: str, values: pd.Series, log: Sequence[s
         axis.set_major_formatter(FuncFormatter(_short))
         axis.set_minor_formatter(NullFormatter())
         low, high = axis.get_view_interval()
-        if low > 0 and high < 50 * low:  # too short for powers of ten alone
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(4))
+        if low > 0 and high < 100 * low:  # it may hold only one power of ten
+            subs = (1, 2, 5) if high < 50 * low else (1, 3)
+            axis.set_major_locator(LogLocator(subs=subs) if high > 5 * low else MaxNLocator(4))
     elif not pd.api.types.is_integer_dtype(values):
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axis.get_major_formatter().set_useOffset(False)
