@@ -11,17 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, cast
 
+from charset_normalizer.utils import identify_sig_or_bom
+
 from archlab.errors import ArchlabError, warn
 
 BLOCK = 1 << 20
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _DOCUMENTS = {
     b"PAR1\x15": "Parquet (which must be named .parquet)",
     b"BZh91AY": "a bzip2 archive",
@@ -31,6 +25,7 @@ _DOCUMENTS = {
     b"{\\rtf": "rich text",
 }
 _CONTROL = re.compile(rb"[\x01-\x07\x0e-\x19\x1c-\x1f]")
+_NOT_UTF8 = re.compile("([\udc80-\udcff]+)")
 
 
 class TextFile:
@@ -60,33 +55,29 @@ class TextFile:
         for magic, kind in _DOCUMENTS.items():
             if start.startswith(magic):
                 raise ArchlabError(f"{self.path} is {kind}, not plain text; save or unpack it as text first")
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
+        marked, mark = identify_sig_or_bom(start)
+        if marked and not mark.isascii():  # UTF-7's mark is also ordinary text
+            return marked.replace("_", "-")
         if b"\0" in start or len(_CONTROL.findall(start)) > len(start) / 50:
             raise self._binary()
         return self._utf8_or_western()
 
     def _utf8_or_western(self) -> str:
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        high = stray = in_runs = 0
-        line, first_bad_line = 1, 0
-        for raw in self._raw_blocks():
-            if not raw.isascii() or decoder.getstate()[0]:
-                text = decoder.decode(raw)
-                high += len(text) - len(text.encode("ascii", "ignore"))
-                for run in re.finditer("[\udc80-\udcff]+", text):
-                    first_bad_line = first_bad_line or line + text.count("\n", 0, run.start())
-                    stray += len(run[0])
-                    in_runs += len(run[0]) * (len(run[0]) > 2)
-            line += raw.count(b"\n")
-        if not stray and not (high and decoder.getstate()[0]):
-            return "cp1252" if decoder.getstate()[0] else "utf-8"
+        """Judged on the whole file, since detectors misread short, damaged or barely accented text."""
+        high, stray, in_runs, line = 0, 0, 0, 1
+        for text in codecs.iterdecode(self._raw_blocks(), "utf-8", "surrogateescape"):
+            valid, *rest = [text] if text.isascii() else _NOT_UTF8.split(text)
+            line += 0 if stray else valid.count("\n")
+            high += len(text) - len(text.encode("ascii", "ignore"))
+            stray += sum(map(len, rest[::2]))
+            in_runs += sum(len(run) for run in rest[::2] if len(run) > 2)
+        if not stray:
+            return "utf-8"
         # Western text has lone accents among ASCII. Long runs mean another script's code page,
         # and many well-formed sequences mean UTF-8 with damage in it.
         if stray < 0.95 * high or in_runs > 0.2 * stray:
             raise ArchlabError(
-                f"{self.path} is not valid UTF-8 at line {first_bad_line or line} and does not look like "
+                f"{self.path} is not valid UTF-8 at line {line} and does not look like "
                 "Windows-1252; save it as UTF-8, or name its encoding (for example encoding='cp1251')"
             )
         warn(f"{self.path.name} is not UTF-8, so it was read as Windows-1252; set `encoding` if it is not")
