@@ -39,8 +39,8 @@ def test_every_file_holds_the_study_and_text_stays_text(study, tmp_path):
     markdown = (folder / "table.md").read_text("utf-8")
     assert first_column(MarkdownIt().enable("table").render(markdown)) == names
     assert f"{study.table['mean'][0]:.3f}" in markdown and "2 diverged" in markdown
-    tex = r"={[}\textless{}b\textgreater{}a\_b\textless{}/b\textgreater{}{]} \& \$5\%"
-    tex += r" \textbar{} \textbackslash{}x\{ \#\textasciitilde{}\textasciicircum{} $\lambda$é &"
+    tex = r"={[}\ensuremath{<}b\ensuremath{>}a\_b\ensuremath{<}/b\ensuremath{>}{]} \& \$5\% {\textbar}"
+    tex += r" {\textbackslash}x\{ \#{\textasciitilde}{\textasciicircum} \ensuremath{\lambda}é &"
     assert tex in (folder / "table.tex").read_text("utf-8")
     for name in ("verdicts", "seeds", "curves"):
         assert Image.open(folder / f"{name}.png").width > 1000

@@ -2,24 +2,14 @@
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pylatexenc.latexencode import unicode_to_latex
 
 from archlab.files import as_text, write_atomically
-
-_TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
-_TEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$", "±": r"$\pm$"}
-_TEX |= {mark: "\\" + mark for mark in "&%$#_{}"} | {mark: f"{{{mark}}}" for mark in "[]*"}
-_GREEK = (
-    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
-)
-_GREEK += " upsilon phi chi psi omega"
-_TEX |= {chr(ord("α") + i): "o" if name == "o" else f"$\\{name}$" for i, name in enumerate(_GREEK.split())}
-_SYMBOLS = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega leq geq neq approx surd infty rightarrow cdot"
-_TEX |= {mark: f"$\\{name}$" for mark, name in zip("ΓΔΘΛΞΠΣΦΨΩ≤≥≠≈√∞→·", _SYMBOLS.split(), strict=True)}
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -32,31 +22,36 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     write_atomically(path, csv_text(table).encode())
 
 
-def markdown(table: pd.DataFrame) -> str:
-    def line(cells: Iterable[Any]) -> str:
-        escaped = (re.sub(r"([\\|<*_`\[$~&])", r"\\\1", " ".join(str(cell).splitlines())) for cell in cells)
-        return "| " + " | ".join(escaped) + " |\n"
+def _escaped(table: pd.DataFrame, escape: Callable[[Any], str]) -> pd.DataFrame:
+    return table.astype(object).map(escape).rename(columns=escape)
 
-    return "".join(map(line, [table.columns, ["---"] * table.shape[1], *table.to_numpy()]))
+
+def _as_markdown(text: Any) -> str:
+    return re.sub(r"[\\|<*_`\[$~&]", r"\\\g<0>", " ".join(str(text).splitlines()))
+
+
+def _as_latex(text: Any) -> str:
+    """Converts ASCII, Greek and mathematics. Macros for other scripts would each need a package."""
+    words = " ".join(str(text).splitlines())
+    tex = re.sub("[ -~±·Α-ω←-⋿]+", lambda run: unicode_to_latex(run[0], unknown_char_warning=False), words)
+    # pylatexenc passes what is special only in places: after a row's end, in a ligature, or in OT1 fonts.
+    return re.sub(r"[\[\]*]|-(?=-)", r"{\g<0>}", tex).replace("|", r"{\textbar}")
+
+
+def markdown(table: pd.DataFrame) -> str:
+    cells = _escaped(table, _as_markdown)
+    return f"{cells.to_markdown(index=False, tablefmt='github', stralign=None, disable_numparse=True)}\n"
 
 
 def latex(parts: Iterable[pd.DataFrame], caption: str) -> str:
     """A `table` with a `tabular` for each part, shrunk to the line if need be. Numbers align right."""
-
-    def escaped(text: Any) -> str:
-        return "".join(_TEX.get(letter, letter) for letter in str(text)).replace("--", "-{}-")
-
-    def line(cells: Iterable[Any]) -> str:
-        return " & ".join(map(escaped, cells)) + r" \\"
-
     lines = [r"% \usepackage{booktabs,graphicx}", r"\begin{table}", r"\centering\small"]
-    lines.append(f"\\caption{{{escaped(caption)}}}")
+    lines.append(f"\\caption{{{_as_latex(caption)}}}")
     for table in parts:
         numeric = (table[name].astype(str).str.fullmatch(r"([-−+<]?\d.*)?").all() for name in table)
         align = "l" + "".join("r" if number else "l" for number in numeric)[1:]
         lines.append(r"\par\medskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%")
-        lines += [f"\\begin{{tabular}}{{{align}}}", r"\toprule", line(table.columns), r"\midrule"]
-        lines += [*map(line, table.to_numpy()), r"\bottomrule", r"\end{tabular}}"]
+        lines.append(_escaped(table, _as_latex).to_latex(index=False, column_format=align).rstrip() + "}")
     return "\n".join([*lines, r"\end{table}", ""])
 
 
