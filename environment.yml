@@ -6,11 +6,14 @@ channels:
 dependencies:
   - python=3.11
   - pytorch=2.13.0
+  - charset-normalizer>=3.3
   - click>=8.2
   - cloudpickle>=3.1
   - filelock>=3.16
   - ipywidgets>=8.1
+  - jinja2>=3.1
   - jupyterlab>=4.3
+  - lazy-loader>=0.4
   - matplotlib-base>=3.9
   - numpy>=2
   - pandas>=2.2
@@ -20,9 +23,11 @@ dependencies:
   - psutil>=6
   - pyarrow>=17
   - pydantic>=2.9
+  - pylatexenc>=2.10
   - safetensors>=0.5
   - scipy>=1.14
   - seaborn-base>=0.13
+  - tabulate>=0.9
   - tokenizers>=0.21
   - tqdm>=4.66
   - pip

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 import archlab
-from archlab.training.train import Job
+from archlab.runs.train import Job
 from own_layers import Mixer, Tempered
 
 # Random feedback learns slowly, and hardly at all in a narrower model.

@@ -6,7 +6,7 @@ import pytest
 
 import archlab
 from archlab.cli import main
-from archlab.models.own.code import KNOWN
+from archlab.models.parts.code import KNOWN
 from helpers import ROOT, SMALL, TINY
 
 LAYERS = ROOT / "tests/own_layers.py"
@@ -75,7 +75,7 @@ def test_a_class_in_a_file_is_compared_exported_and_sampled(shell, text, tmp_pat
     assert run.settings["layer"]["options"] == {"sharpness": 2}
     expected = run.generate("the", 9)
     KNOWN.clear()
-    assert "--layer FILE.py:CLASS" in shell("generate", run.id)[2]
+    assert "--layer FILE.py:NAME" in shell("generate", run.id)[2]
     assert shell("generate", run.id, "the", "--max-new-tokens", 9, "--layer", mine)[1] == expected + "\n"
 
 

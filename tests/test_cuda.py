@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import archlab
-from archlab.diagnostics.gradients import gradients
 from archlab.diagnostics.resources import peak_mib
+from archlab.ideas.feedback.analysis.gradients import gradients
 from archlab.seeding import stream
 from helpers import SMALL, TINY, shaken
 from own_layers import Leaky, MaskedMixer, Mixer, Tempered

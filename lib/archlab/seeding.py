@@ -1,10 +1,12 @@
 """Named random streams. Each is a pure function of its names, so none needs saving to resume."""
 
 import hashlib
+import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+import numpy as np
 import torch
 
 # torch's default generators belong to the process, so threads must take turns with them.
@@ -20,12 +22,28 @@ def stream(*names: object) -> torch.Generator:
 
 
 @contextmanager
-def seeded(*names: object, device: torch.device | None = None) -> Iterator[None]:
-    """Point torch's default generators at a stream, and put the caller's state back afterwards."""
+def seeded(
+    *names: object, device: torch.device | None = None, libraries: bool = False, keep_torch: bool = False
+) -> Iterator[None]:
+    """Point torch's default generators at a stream, and put the caller's state back afterwards.
+
+    `libraries` does the same for Python's and NumPy's, which a user's code may draw from. With `keep_torch`,
+    torch's generator goes on from where it is.
+    """
     seed = stream_seed(*names)
     kind = device.type if device else "cpu"
-    with _TURN, torch.random.fork_rng([] if kind == "cpu" else [device], device_type=kind):
-        torch.default_generator.manual_seed(seed)
+    with (
+        _TURN,
+        torch.random.fork_rng([] if kind == "cpu" else [device], device_type=kind),
+        ExitStack() as back,
+    ):
+        if libraries:
+            back.callback(random.setstate, random.getstate())
+            back.callback(np.random.set_state, np.random.get_state())
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+        if not keep_torch:
+            torch.default_generator.manual_seed(seed)
         if kind == "cuda":
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)

@@ -6,9 +6,9 @@ import pytest
 
 import archlab
 from archlab.models.cost import count_parameters
+from archlab.runs.train import Job
 from archlab.studies import budgets, tuning
 from archlab.training import train as train_module
-from archlab.training.train import Job
 from helpers import TINY
 
 HERE = TINY | {"workers": 1}
@@ -36,7 +36,7 @@ def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
     assert study.plot()._repr_png_().startswith(b"\x89PNG")
 
     monkeypatch.setattr(train_module, "Trainer", None)
-    monkeypatch.setattr("archlab.studies.gate.audit", None)
+    monkeypatch.setattr("archlab.studies.audits.audit", None)
     assert archlab.compare(variants, text, 3, **HERE | {"steps": 30}).confirm().table.equals(confirmed.table)
 
 

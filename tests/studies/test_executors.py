@@ -14,10 +14,10 @@ import torch
 
 import archlab
 from archlab.files import runs_dir
+from archlab.runs.train import Job
 from archlab.studies import cluster as cluster_module
 from archlab.studies import executors
 from archlab.training import hardware
-from archlab.training.train import Job
 from helpers import TINY, python, same_weights, wait_until
 from own_layers import Plain
 
@@ -253,7 +253,7 @@ def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):
 
 
 def test_a_worker_with_other_numerics_is_refused(dask, text, monkeypatch):
-    monkeypatch.setattr("archlab.training.numerics.NUMERICS", -1)
+    monkeypatch.setattr("archlab.runs.numerics.NUMERICS", -1)
     with pytest.raises(archlab.ArchlabError, match="install the same on both"):
         archlab.sweep(RUNS, text, cluster=dask.address, **TINY)
 

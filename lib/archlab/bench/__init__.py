@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from archlab.bench import ideas, training, workloads
+from archlab.bench import training, workloads
 from archlab.bench.scale import Scale
+from archlab.plugins import find, ideas
 
 __all__ = ["BENCHMARKS", "Scale"]
 
@@ -17,9 +18,7 @@ BENCHMARKS: dict[str, Callable[[Scale], pd.DataFrame]] = {
     "sweep": workloads.sweep,
     "scaling": workloads.scaling,
     "perplexity": workloads.perplexity,
-    "attention": ideas.attention,
-    "feedback": ideas.feedback,
-    "curvature": ideas.curvature,
-    "routing": ideas.routing,
-    "depth": ideas.depth,
+}
+BENCHMARKS |= {
+    name: find(folder, x) for folder, idea in ideas().items() for name, x in idea.benchmarks.items()
 }

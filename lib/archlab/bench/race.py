@@ -18,11 +18,11 @@ from archlab.bench.plain import Gpt2, PlainGPT, PlainTrainer
 from archlab.models.cost import flops_per_token
 from archlab.models.language_model import LanguageModel
 from archlab.progress import progress_bar
+from archlab.runs.train import Job
 from archlab.studies.executors import NO_RECYCLING
+from archlab.tasks.selection import make_task
 from archlab.training.fast.linear import product
 from archlab.training.loop import Trainer
-from archlab.training.tasks import make_task
-from archlab.training.train import Job
 
 _TURNS = 20
 

@@ -10,10 +10,11 @@ import pandas as pd
 from archlab.bench.race import Entrant, race
 from archlab.bench.scale import BY_WORD, NANOGPT, Scale
 from archlab.errors import warn
+from archlab.runs.train import Job
+from archlab.studies.lineup import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper
-from archlab.studies.tuning import TUNING_SEED, tune
+from archlab.studies.tuning import tune
 from archlab.training import hardware
-from archlab.training.train import Job
 
 _SPEED = [
     "entrant",

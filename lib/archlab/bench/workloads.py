@@ -17,8 +17,8 @@ from archlab.data.corpus import load_corpus
 from archlab.data.sources import SPLITS, find_source
 from archlab.files import data_dir
 from archlab.models.generation import Sampling, sample
+from archlab.runs.train import build, train
 from archlab.studies.executors import dismiss_workers
-from archlab.training.train import build, train
 
 T = TypeVar("T")
 # Several passes over 2M tokens overfit a 4.7M-parameter model unless it is regularised.

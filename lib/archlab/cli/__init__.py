@@ -81,9 +81,9 @@ def lab(jupyter_options: Sequence[str]) -> None:
 @option_flag
 @json_flag
 def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
-    """Train a variant, or your FILE.py:Class. Asking again resumes the run, or returns it if it has ended."""
-    from archlab.training.parsers import in_words
-    from archlab.training.tasks import MEASURES
+    """Train a variant, or your FILE.py:Name. Asking again resumes the run, or returns it if it has ended."""
+    from archlab.runs.parsers import in_words
+    from archlab.tasks.selection import MEASURES
 
     warnings.filterwarnings("ignore", r"run \w+ diverged", ArchlabWarning)  # the error below says it
     run = archlab.train(variant, corpus, **given(settings))
@@ -104,15 +104,20 @@ def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
 @click.argument("run_id", metavar="RUN")
 @click.argument("prompt", default="")
 @click.option("--stop", multiple=True, help="End before this text. May be given more than once.")
-@click.option("--layer", metavar="FILE.py:CLASS", help="The layer of your own that the run was trained with.")
+@click.option(
+    "--layer",
+    multiple=True,
+    metavar="FILE.py:NAME",
+    help="Each part that the run was trained with, or its variant.",
+)
 @json_flag
 def generate(
-    run_id: str, prompt: str, stop: Sequence[str], layer: str | None, as_json: bool, **sampling: Any
+    run_id: str, prompt: str, stop: Sequence[str], layer: Sequence[str], as_json: bool, **sampling: Any
 ) -> None:
     """Continue PROMPT with a stored run: its id, the start of its id, or its folder."""
-    from archlab.training.layer_files import class_in_file
+    from archlab.runs.registry import parts_in_file
 
-    run = archlab.load_run(run_id, layer=class_in_file(layer) if layer else None)
+    run = archlab.load_run(run_id, layer=[part for reference in layer for part in parts_in_file(reference)])
     text = run.generate(prompt, stop=stop, **given(sampling))
     show(as_json, {"id": run.id, "text": text}, text)
 
@@ -135,7 +140,7 @@ def runs(as_json: bool) -> None:
 @option_flag
 @json_flag
 def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None:
-    """Check that a variant, or your FILE.py:Class, is causal and learns. Exits with 1 if not."""
+    """Check that a variant, or your FILE.py:Name, is causal and learns. Exits with 1 if not."""
     report = archlab.audit(archlab.build(variant, vocab_size=vocab_size, **given(settings)))
     show(as_json, {"passed": report.passed, "checks": report.checks}, repr(report))
     sys.exit(0 if report.passed else 1)
@@ -150,7 +155,7 @@ def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -
     """Measure speed and memory, of all benchmarks or those named.
 
     Beside plain PyTorch: step, recipe, words, generate, sweep, scaling, perplexity.
-    Each idea beside its control: attention, feedback, curvature, routing, depth.
+    Each built-in idea also has one, beside its control; docs/speed.md names them.
     """
     from archlab.bench import BENCHMARKS, Scale
     from archlab.display.tables import write_table

@@ -57,7 +57,10 @@ from archlab.cli.flags import (
 def compare(
     variants: Sequence[str], confirm: bool, export: Path | None, as_json: bool, **options: Any
 ) -> None:
-    """Audit, tune, train paired seeds, and judge VARIANTS against a baseline. Yours is FILE.py:Class."""
+    """Audit, tune, train paired seeds, and judge VARIANTS against a baseline.
+
+    Yours is SLOT=FILE.py:Name, such as feed_forward=mine.py:SwiGLU, or a name that FILE.py registers.
+    """
     if export:
         from archlab.display.export import check_folder
 

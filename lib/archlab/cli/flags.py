@@ -36,7 +36,7 @@ option_flag = click.option(
     multiple=True,
     metavar="NAME=VALUE",
     callback=pairs,
-    help="An option of your own layer.",
+    help="An option of your own part.",
 )
 
 
@@ -49,24 +49,33 @@ class WithSettings(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if self._fields is not dict:
-            for name, field in self._fields().items():
-                if name == "layer":  # a FILE.py:Class variant sets it
+            from archlab.models.parts.slots import SLOTS
+
+            for name, field in (fields := self._fields()).items():
+                if name in ("layer", "parts"):  # a run's record of what the slots were given
                     continue
                 flag = "--" + name.replace("_", "-")
                 choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
-                if field.annotation is bool:
+                choices = [c for c in choices if c != "own"] + ["FILE.py:NAME"] * (name in SLOTS)
+                if name == "layers":
+                    option = click.Option([flag], type=json.loads, metavar="JSON", help=field.description)
+                elif field.annotation is bool:
                     option = click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=field.description)
                 else:
                     option = click.Option(
                         [flag], metavar="|".join(choices) or "VALUE", help=field.description
                     )
                 self.params.append(option)
+            for name, slot in SLOTS.items() if "layers" in fields else ():
+                if name not in fields and (slot.in_network or "lr" in fields):
+                    flag, text = "--" + name.replace("_", "-"), f"Your own {name.replace('_', ' ')}."
+                    self.params.append(click.Option([flag], metavar="FILE.py:NAME", help=text))
             self._fields = dict
         return super().get_params(ctx)
 
 
 def run_fields(*without: str) -> dict[str, Any]:
-    from archlab.training.settings import Settings
+    from archlab.runs.settings import Settings
 
     return {name: field for name, field in Settings.model_fields.items() if name not in without}
 

@@ -23,7 +23,7 @@ def parse() -> None:
 @click.argument("treebank")
 @click.option("--dev", help="A validation file, if TREEBANK is the training file.")
 @click.option("--test", help="A test file, likewise.")
-@click.option("--encoder", type=click.Choice(["bilstm", "transformer", "poh"]), help="bilstm if unset.")
+@click.option("--encoder", help="bilstm (if unset), transformer, or an idea's.")
 @click.option("--epochs", type=float, help="10 if unset, and at least 100 steps; --steps replaces it.")
 @_punctuation
 @json_flag
@@ -31,7 +31,7 @@ def train(
     treebank: str, dev: str | None, test: str | None, punctuation: bool, as_json: bool, **settings: Any
 ) -> None:
     """Train on TREEBANK and score it: ud-english-ewt, ud-french-sequoia, generated, a file or a folder."""
-    from archlab.training.parsers import in_words
+    from archlab.runs.parsers import in_words
 
     warnings.filterwarnings("ignore", r"run \w+ diverged", ArchlabWarning)  # the error below says it
     source = {"train": treebank, "dev": dev, "test": test} if dev or test else treebank
@@ -52,7 +52,7 @@ def train(
 @json_flag
 def score(run_id: str, file: str, encoding: str | None, punctuation: bool, as_json: bool) -> None:
     """Score a stored parser against the trees in FILE."""
-    from archlab.training.parsers import in_words
+    from archlab.runs.parsers import in_words
 
     scores = archlab.score_parser(run_id, file, encoding)
     show(as_json, scores, in_words(scores, punctuation))

@@ -4,7 +4,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from archlab.models.attention.similarity import kernel_calls
+from archlab.models.attention.watch import kernel_calls
 from archlab.models.cost import flops_by_module
 from archlab.models.language_model import LanguageModel
 

@@ -1,5 +1,6 @@
 """The audit: is a model causal, and does all of it learn?"""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from archlab.diagnostics import leaks
 from archlab.diagnostics.probe import Path, Probe, change
 from archlab.errors import ArchlabError
 from archlab.models.network import auxiliary_losses
+from archlab.models.parts.adapters import UserLoss
 from archlab.options import Options
 from archlab.seeding import stream
 from archlab.training.hardware import native_bf16
@@ -71,22 +73,27 @@ def audit(
 
 
 def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> list[Finding]:
-    given = Probe(model, vocab_size, seed)
-    # Both ways, because a gate that starts shut may open in one direction only.
-    shaken, opposite = (Probe(model, vocab_size, seed).perturb(direction) for direction in (1, -1))
-    probes = {"perturbed": shaken, "oppositely perturbed": opposite, "given": given}
     ids = leaks.random_ids(vocab_size, length, stream(seed, "tokens"))
+    given = Probe(model, vocab_size, seed).warmed(ids)
+    # Both ways, because a gate that starts shut may open in one direction only.
+    shaken, opposite = (Probe(given.model, vocab_size, seed).perturb(direction) for direction in (1, -1))
+    probes = {"perturbed": shaken, "oppositely perturbed": opposite, "given": given}
     paths = [Path(), Path(training=True, gradients=True)]
     for path in paths:
-        if not (first := given.logits(ids, path)).isfinite().all():
+        if not given.logits(ids, path).isfinite().all():
             return [
                 ("finite", "fail", math.nan, f"the logits are not finite ({path}), so no more was checked")
             ]
-        if (noise := change(first, given.logits(ids, path))) > 1e-4:
-            detail = f"the same input and seed give other logits ({path}), so a leak cannot be ruled out"
-            return [("repeatable", "fail", noise, detail)]
     if not all(probe.logits(ids, path).isfinite().all() for probe in (shaken, opposite) for path in paths):
         return [("finite", "fail", math.nan, "the logits are not finite once the weights are perturbed")]
+    for probe, path in itertools.product((given, shaken), paths):
+        if (noise := change(probe.logits(ids, path), probe.logits(ids, path))) > 1e-4:
+            detail = (
+                f"the same input and seed give other logits ({path}), so a leak cannot be ruled out; "
+                "if it keeps state in a global, a class attribute or an iterator, "
+                "keep a number or a tensor on `self` instead"
+            )
+            return [("repeatable", "fail", noise, detail)]
     others = [Path(gradients=True), Path(training=True), Path(fast=True), Path(True, True, fast=True)]
     others += [Path(True, True, "bf16", fast=True)] if native_bf16(given.device) else []
     unchecked = [path for path in others if not given.runs(ids, path)]
@@ -168,6 +175,10 @@ def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
         probe.seed += 1  # other dropout on each step
         with auxiliary_losses(probe.model) as extras:
             loss = _loss(probe.logits(ids, Path(training=True, gradients=True)), ids)
+            if isinstance(
+                getattr(probe.model, "objective", None), UserLoss
+            ):  # which may have weights of its own
+                probe.model.loss(ids.to(probe.device), ids.roll(-1, 1).to(probe.device))  # type: ignore[operator]
         loss = sum(extras, loss)
         if loss.requires_grad:
             loss.backward()
@@ -180,8 +191,17 @@ def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
     finite: Finding = ("finite", "pass", 0.0, "logits and gradients are finite")
     if stuck := [part for name, weight in trainable.items() for part in _stuck(name, weight != start[name])]:
         detail = f"{_some(stuck)} did not move in {_LEARNING_STEPS} steps (if meant, set requires_grad=False)"
-        return [finite, ("learning", "fail", len(stuck), detail)]
+        # A user's part may have a weight that its first layer does not use, or a rarely chosen expert.
+        moving = {_in_any_layer(name) for name in trainable if name not in stuck}
+        harmless = all(
+            ".own." in name and name in trainable and _in_any_layer(name) in moving for name in stuck
+        )
+        return [finite, ("learning", "warn" if harmless else "fail", len(stuck), detail)]
     return [finite, ("learning", "pass", 0.0, f"all {len(trainable)} parameter tensors move")]
+
+
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", "", name)
 
 
 def _stuck(name: str, moved: Tensor) -> list[str]:

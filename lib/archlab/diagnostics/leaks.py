@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from archlab.diagnostics.leak_source import leak_source
 from archlab.diagnostics.probe import Path, Probe, change
 from archlab.models.cache import Cache
 from archlab.models.language_model import LanguageModel
@@ -62,9 +63,10 @@ def future_leak(probes: dict[str, Probe], paths: list[Path], lengths: list[int])
             count += 1
             other = altered(ids, (..., slice(cut, None)), probe.vocab_size, generator, flat=count % 3 == 0)
             if moved := probe.dependence(ids, other, (slice(None), slice(cut)), path, before):
+                source = leak_source(probe, ids, other, path, cut=cut)
                 return (
                     moved,
-                    f"changing tokens from position {cut} of {length} moves earlier logits ({where})",
+                    f"changing tokens from position {cut} of {length} moves earlier logits ({where}){source}",
                 )
     return 0.0, f"earlier logits stood still at {count} cuts on {len(paths)} code paths"
 
@@ -78,7 +80,8 @@ def batch_leak(probes: dict[str, Probe], paths: list[Path], lengths: list[int]) 
             others = torch.arange(ROWS) != row
             other = altered(ids, others, probe.vocab_size, generator, flat=bool(row))
             if moved := probe.dependence(ids, other, row, path, before):
-                return moved, f"one row's logits move when another row changes ({where})"
+                source = leak_source(probe, ids, other, path, row=row)
+                return moved, f"one row's logits move when another row changes ({where}){source}"
     return 0.0, "rows of a batch do not affect each other"
 
 

@@ -1,24 +1,22 @@
 """Running someone's model repeatably, and measuring how far its logits move."""
 
-import copy
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from archlab.errors import ArchlabError
+from archlab.models.modes import private_copy
+from archlab.models.parts.attributes import Snapshots
+from archlab.models.parts.blame import PartError
 from archlab.seeding import seeded, stream
 from archlab.training.fast import computing
 
 # Changes are relative to the spread of the logits. Rounding stays under these in each type.
 _ROUNDING = {"fp64": 1e-9, "fp32": 1e-4, "bf16": 0.25}
-M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -48,41 +46,26 @@ class _Float64Watch(TorchFunctionMode):
         return result
 
 
-@contextmanager
-def _same_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with seeded(seed, "audit", device=device):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-
-
-def private_copy(model: M) -> M:
-    # deepcopy refuses tensors that are part of a graph, such as an attention map kept for plotting.
-    held = (value for layer in model.modules() for value in (*vars(layer).values(), *layer._buffers.values()))
-    memo = {
-        id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and value.grad_fn
-    }
-    try:
-        return copy.deepcopy(model, memo)
-    except Exception as error:
-        raise ArchlabError(f"the audit works on a copy, and this model cannot be copied: {error}") from error
-
-
 class Probe:
-    """A private copy of a model whose every call starts from the same buffers and random state."""
+    """A private copy of a model whose every call starts from the same state, random state included."""
 
     def __init__(self, model: nn.Module, vocab_size: int, seed: int) -> None:
         self.model, self.vocab_size, self.seed = private_copy(model), vocab_size, seed
         self.device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
         if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in self.model.parameters()):
             self.model.float()  # rounding would pass for a leak, and swallow a small learning step
-        self._buffers = {name: value.clone() for name, value in self.model.named_buffers()}
         self._wide: Probe | None = None
+        self._note_state()
+
+    def _note_state(self) -> None:
+        self._buffers = {name: x.clone() for name, x in self.model.named_buffers() if not is_lazy(x)}
+        self._attributes = Snapshots().of_modules(self.model.named_modules())
+
+    def warmed(self, ids: Tensor) -> "Probe":
+        """After one batch, from which a lazy layer takes its size, and some layers their starting weights."""
+        self.logits(ids, Path(training=True, gradients=True))
+        self._note_state()
+        return self
 
     def perturb(self, direction: int) -> "Probe":
         """Shake what can learn, so that no zero-initialised layer or closed gate hides what is behind it."""
@@ -97,18 +80,21 @@ class Probe:
 
     def logits(self, ids: Tensor, path: Path) -> Tensor:
         """[B, T] -> [B, T, V], with its graph if the path has gradients."""
+        Snapshots().into_modules(self._attributes, self.model.named_modules())
         with torch.no_grad():
             for name, buffer in self.model.named_buffers():
                 if name in self._buffers and buffer.shape == self._buffers[name].shape:
                     buffer.copy_(self._buffers[name])
         self.model.train(path.training)
         with (
-            _same_randomness(self.seed, self.device),
+            seeded(self.seed, "audit", device=self.device, libraries=True),
             torch.set_grad_enabled(path.gradients),
             computing(self.device, path.precision, path.fast),
         ):
             try:
                 output = self.model(ids.to(self.device, copy=True))
+            except PartError:
+                raise
             except Exception as error:
                 raise ArchlabError(
                     f"the model fails on token ids of shape {list(ids.shape)} below {self.vocab_size} "

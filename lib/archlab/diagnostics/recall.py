@@ -4,11 +4,10 @@ from typing import Any
 
 import pandas as pd
 
-from archlab.diagnostics.similarity import with_kernel
+from archlab.diagnostics.kernels import with_kernel
 from archlab.errors import ArchlabError
-from archlab.training.generated import RecallTask
-from archlab.training.runs import Run
-from archlab.training.settings import Settings
+from archlab.runs.run import Run
+from archlab.tasks.generated import RecallTask
 
 
 def recall_by_distance(run: Run, split: str = "valid", bin_width: int = 8, **kernel: Any) -> pd.DataFrame:
@@ -16,7 +15,7 @@ def recall_by_distance(run: Run, split: str = "valid", bin_width: int = 8, **ker
 
     `kernel` is settings to swap in, as `with_kernel` takes them.
     """
-    settings = Settings.read(run.settings)
+    settings = run.read_settings()
     if settings.task != "recall":
         raise ArchlabError(f"run {run.id} was not trained with task='recall'")
     answers = RecallTask(settings).answers(with_kernel(run.model, **kernel) if kernel else run.model, split)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from archlab.display.theme import GREY, MARKERS, PALETTE, legend_text, panels, themed
+from archlab.plugins import ideas
 
 # What each column is called on an axis.
 LABELS = {
@@ -20,27 +21,11 @@ LABELS = {
     "perplexity": "perplexity",
     "accuracy": "share of queries answered",
     "distance": "tokens back to the value",
-    "attn_sim": "AttnSim (cosine with softmax)",
-    "output_error": "output error (over softmax's norm)",
-    "qk_scale": "scale of q and k (RMS)",
-    "n_features": "random features M",
-    "grad_error": "GradError (over backprop's norm)",
-    "grad_cosine": "cosine with backprop",
-    "grad_ratio": "norm over backprop's",
-    "ortho_violation": "OrthoViolation, ‖WᵀW − I‖²",
-    "ortho_lambda": "penalty weight λ",
     "n_layers": "blocks L",
     "layer": "block (0 is the lowest)",
     "length": "length T (tokens)",
     "mib": "peak memory (MiB)",
     "ms": "time (ms)",
-    "inner_loss": "loss after the pass (nats per token)",
-    "inner_step": "pass",
-    "attn_entropy_mean": "attention entropy (nats)",
-    "route_entropy_mean": "routing entropy (nats)",
-    "ms_forward": "time of the pass (ms)",
-    "passes": "mean passes a token",
-    "time_ratio": "time over never halting",
     "flops_per_token": "forward FLOPs per token",
     "kendall_tau": "Kendall's τ",
     "exact_match": "share of lists wholly right",
@@ -49,21 +34,16 @@ LABELS = {
     "words_per_s": "words parsed a second",
     "mean": "loss (nats per token)",
     "seconds": "training time (s)",
-    "n_steps": "steps through time",
     "t": "time t",
     "lag": "lag (tokens)",
     "share": "share of the blend",
-    "real": "eigenvalue, real part",
-    "curvature": "curvature κ",
-    "effective_curvature": "effective curvature κ·mean‖u‖²",
     "loss_change": "change in loss (nats per token)",
-    "look_back": "mean distance back (tokens)",
     "entropy": "attention entropy (nats)",
-    "misfit": "KL from the wanted weights (nats)",
     "top_share": "share of the commonest token",
     "longest_run": "longest run (tokens)",
     "distinct_ngrams": "share of 4-grams that are new",
 }
+LABELS |= {column: label for idea in ideas().values() for column, label in idea.labels.items()}
 _CONTROLS = ("uniform", "theory")  # a series whose name starts with one of these is drawn dashed
 
 

@@ -8,17 +8,20 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display import anatomy, charts, curvature, plots, sentences
+from archlab.display import anatomy, charts, plots, sentences
 from archlab.display.tables import write_table
 from archlab.display.theme import captioned, png
 from archlab.errors import ArchlabError, unknown
 from archlab.files import write_atomically
+from archlab.plugins import find, ideas
 
 INDEX = "figures.json"
 # Only these can be named in an index, so redrawing a folder runs no code of its choosing.
+_MODULES = {"anatomy": anatomy, "charts": charts, "plots": plots, "sentences": sentences}
+_MODULES |= {folder: find(folder, idea.plots) for folder, idea in ideas().items() if idea.plots}
 _PLOTS: dict[str, Callable[..., Figure]] = {
-    f"{module.__name__.rpartition('.')[2]}.{name}": plot
-    for module in (anatomy, charts, curvature, plots, sentences)
+    f"{family}.{name}": plot
+    for family, module in _MODULES.items()
     for name, plot in vars(module).items()
     if hasattr(plot, "__wrapped__")
 }

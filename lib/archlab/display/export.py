@@ -13,9 +13,9 @@ from archlab.display import plots, report, tables
 from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError
 from archlab.files import user_path, write_atomically, writing_to
+from archlab.runs.run import load_run
 from archlab.studies.ladder import Ladder
 from archlab.studies.study import Study
-from archlab.training.runs import load_run
 
 Files = dict[str, bytes]
 _KINDS, _LIST = ("png", "pdf", "svg"), ".exported"
@@ -60,7 +60,7 @@ def _caption(study: Study) -> str:
         f"Loss in nats per token (mean ± standard deviation) on {study.scope}. Differences are from "
         f"{study.baseline}, paired by seed; p is Holm-corrected, and the margin of equivalence is "
         f"{study.margin:g}. FLOPs are a forward pass's for one token, and time is a run's training."
-    )
+    ) + "".join(f" {caveat}" for caveat in study.caveats)
 
 
 def _figures(study: Study) -> dict[str, Figure]:

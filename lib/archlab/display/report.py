@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from archlab import __version__
 from archlab.display import tables
 from archlab.display.theme import rendered
+from archlab.runs.run import load_run
+from archlab.runs.settings import Settings
 from archlab.studies.study import Study
-from archlab.training.runs import load_run
-from archlab.training.settings import Settings
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }

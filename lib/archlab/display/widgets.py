@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from archlab.display.theme import png
 from archlab.errors import ArchlabError
-from archlab.training.runs import Run, list_runs, load_run
-from archlab.training.train import train
+from archlab.runs.run import Run, list_runs, load_run
+from archlab.runs.train import train
 
 
 def _text(text: str) -> str:

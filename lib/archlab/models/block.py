@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
-from archlab.models.attention.routing import HeadRouter
-from archlab.models.cache import Awake, Cache
-from archlab.models.config import ModelConfig
+from archlab.models.base_config import BaseConfig
+from archlab.models.cache import Cache, TokenSubset
 from archlab.models.norms import make_norm
-from archlab.models.own.layers import OwnAttention
-from archlab.models.state_space import StateSpace
+from archlab.models.parts.adapters import InLayer, UserAttention, UserBranch, fill
+from archlab.models.parts.site import building, site_for
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -40,32 +39,34 @@ class Activation(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: BaseConfig) -> None:
         super().__init__()
         self.up = nn.Linear(config.d_model, config.ff_width, bias=config.bias and config.ff_bias)
-        self.activation = Activation(config.activation)
+        self.activation = fill("activation", config, InLayer, lambda _: Activation(config.activation))
         self.out = nn.Linear(config.ff_width, config.d_model, bias=config.bias and config.ff_bias)
 
-    def forward(self, x: Tensor, mask: Mask | None = None, cache: Cache | Awake | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, mask: Mask | None = None, cache: Cache | TokenSubset | None = None
+    ) -> Tensor:
         return self.out(self.activation(self.up(x)))
 
 
 class Block(nn.Module):
     """Two residual branches: attention across positions, then a feed-forward at each position.
 
-    In an ODE's step they are parallel: both read the block's input.
+    If `parallel` is set, both read the block's input.
     """
 
-    def __init__(self, config: ModelConfig, router: HeadRouter | None = None) -> None:
+    def __init__(self, config: BaseConfig, common: nn.Module | None = None) -> None:
         super().__init__()
-        self.pre_norm, self.parallel = config.norm_position == "pre", config.depth == "ode"
+        self.pre_norm, self.parallel = config.norm_position == "pre", False
         self.attention_norm = make_norm(config)
-        self.attention = OwnAttention(config) if config.has_mixer else Attention(config, router)
+        self.attention = fill("mixer", config, UserAttention, partial(Attention, common=common))
         self.feed_forward_norm = make_norm(config)
-        self.feed_forward = StateSpace(config) if config.feed_forward == "ssm" else FeedForward(config)
+        self.feed_forward = fill("feed_forward", config, UserBranch, FeedForward)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | Awake | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:
         """[B, T, D] -> [B, T, D]."""
         if self.pre_norm:
             attended = x + self.dropout(self.attention(self.attention_norm(x), mask, cache))
@@ -73,3 +74,10 @@ class Block(nn.Module):
             return attended + self.dropout(self.feed_forward(given, mask, cache))
         x = self.attention_norm(x + self.dropout(self.attention(x, mask, cache)))
         return self.feed_forward_norm(x + self.dropout(self.feed_forward(x, mask, cache)))
+
+
+def make_block(config: BaseConfig, index: int) -> nn.Module:
+    """The block of one layer, with that layer's own parts."""
+    site = site_for(config)
+    with building(site, layer_index=index):
+        return fill("block", config.at_layer(index), UserBranch, partial(Block, common=site.common))

@@ -2,6 +2,10 @@ from typing import Any
 
 from torch import Tensor
 
+from archlab import moved
+
+__getattr__ = moved.departed(__name__)
+
 
 class Cache:
     """What a model remembers between calls while generating.
@@ -27,15 +31,15 @@ class Cache:
         self._taken = 0
 
 
-class Awake:
-    """The tokens that have not halted. Blocks get only those, as [1, N, D].
+class TokenSubset:
+    """The tokens that take part in a pass through the stack. Blocks get only those, as [1, N, D].
 
-    A halted token is still attended to, through the keys and values of its last pass.
+    A token that has dropped out is still attended to, through the keys and values of its last pass.
     """
 
     def __init__(self, batch: int, length: int, cache: Cache | None) -> None:
         self.shape, self.cache = (batch, length), cache
-        self.rows: Tensor | None = None  # among the B·T tokens; None on the first pass, when all are awake
+        self.rows: Tensor | None = None  # among the B·T tokens; None on the first pass, when all take part
         self._held = Cache()
 
     def next_pass(self, rows: Tensor) -> None:
@@ -43,7 +47,7 @@ class Awake:
         self._held.advance(0)
 
     def spread(self, fresh: Tensor) -> Tensor:
-        """[1, N, F] -> [B, T, F], with what this layer gave before for the tokens that have halted."""
+        """[1, N, F] -> [B, T, F], with what this layer gave before for the tokens that have dropped out."""
         slot = self._held.slot()
         slot["all"] = fresh[0] if self.rows is None else slot["all"].index_copy(0, self.rows, fresh[0])
         return slot["all"].unflatten(0, self.shape)
@@ -54,6 +58,6 @@ class Awake:
         return (flat if self.rows is None else flat.index_select(0, self.rows))[None]
 
 
-def unwrap(cache: Cache | Awake | None) -> tuple[Awake | None, Cache | None]:
-    """Under halting, a layer's `cache` argument also says which tokens are awake."""
-    return (cache, cache.cache) if isinstance(cache, Awake) else (None, cache)
+def unwrap(cache: Cache | TokenSubset | None) -> tuple[TokenSubset | None, Cache | None]:
+    """A layer's `cache` argument may also say which tokens take part."""
+    return (cache, cache.cache) if isinstance(cache, TokenSubset) else (None, cache)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from archlab.models.depth.refinement import Refinement
-from archlab.models.modes import evaluating
+from archlab.models.modes import evaluating, private_copy
+from archlab.models.parts.user_part import user_parts
+from archlab.seeding import seeded, stream
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -17,11 +18,13 @@ def count_parameters(model: nn.Module) -> int:
 
 
 @contextmanager
-def _never_halting(model: nn.Module) -> Iterator[None]:
+def _at_full_cost(model: nn.Module) -> Iterator[None]:
+    """A layer that skips work on some inputs does all of it inside its `at_full_cost()` context."""
+    layers: list[Any] = list(model.modules())
     with ExitStack() as stack:
-        for loop in (layer for layer in model.modules() if isinstance(layer, Refinement)):
-            stack.callback(setattr, loop, "threshold", loop.threshold)
-            loop.threshold = math.inf
+        for layer in layers:
+            if hasattr(type(layer), "at_full_cost"):
+                stack.enter_context(layer.at_full_cost())
         yield
 
 
@@ -39,7 +42,7 @@ def _countable_attention() -> Iterator[None]:
 def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     """Forward FLOPs per token under each module's name ("" is the whole), at length `seq_len`.
 
-    Matrix products only, 2 for a multiply-add, and attention counts its whole T x T square. No token halts.
+    Matrix products only, 2 for a multiply-add, and attention counts its whole T x T square.
     """
     from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
@@ -53,11 +56,14 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     formulas: dict[Any, Any] = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: fused_on_cpu}
     formulas |= dict.fromkeys((torch.ops.aten.mkldnn_rnn_layer, torch.ops.aten._cudnn_rnn), lstm)
     shape = 1, seq_len, *getattr(model, "token_shape", ())
-    ids = torch.zeros(shape, dtype=torch.long, device=next(model.parameters()).device)
+    ids = torch.randint(getattr(model, "vocab_size", 1), shape, generator=stream("flops"))
+    ids = ids.to(next(model.parameters()).device)
+    model = private_copy(model) if user_parts(model) else model  # a user's part may learn from any call
     with (
+        seeded("flops", device=ids.device, libraries=True),
         torch.no_grad(),
         evaluating(model),
-        _never_halting(model),
+        _at_full_cost(model),
         _countable_attention(),
         FlopCounterMode(display=False, custom_mapping=formulas) as counter,
     ):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from archlab.errors import ArchlabError
 from archlab.models.cache import Cache
-from archlab.models.language_model import LanguageModel
 from archlab.models.modes import evaluating
 from archlab.options import Options
 from archlab.seeding import stream
@@ -44,10 +43,10 @@ def next_token_odds(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 @torch.inference_mode()
-def sample(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
+def sample(model: Any, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
     """Yield new tokens, each conditioned on the last max_seq_len before it."""
     ids, window = list(prompt), model.config.max_seq_len
-    generator = stream(sampling.seed, "sampling")
+    generator, device = stream(sampling.seed, "sampling"), next(model.parameters()).device
     cache = Cache() if sampling.cache and model.can_cache else None
     with evaluating(model):
         for _ in range(sampling.max_new_tokens):
@@ -55,7 +54,7 @@ def sample(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> I
                 # Once the window slides, stored keys remember tokens that have left it.
                 cache = None
             fresh = torch.tensor([ids[cache.length :] if cache else ids[-window:]])
-            logits = model.head(model.features(fresh.to(model.head.weight.device), cache=cache)[0, -1])
+            logits = model.next_logits(fresh.to(device), cache)
             if not logits.isfinite().all():
                 raise ArchlabError("the model's logits are not finite, so there is nothing to sample")
             ids.append(int(torch.multinomial(next_token_odds(logits, sampling), 1, generator=generator)))
@@ -63,7 +62,7 @@ def sample(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> I
 
 
 def continue_text(
-    model: LanguageModel, codec: Codec, prompt: str, sampling: Sampling, stop: str | Sequence[str] = ()
+    model: Any, codec: Codec, prompt: str, sampling: Sampling, stop: str | Sequence[str] = ()
 ) -> str:
     """What follows `prompt`, up to the first stop string. An empty prompt stands for a line's start."""
     stops = [stop] if isinstance(stop, str) else list(stop or ())

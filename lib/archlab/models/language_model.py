@@ -1,3 +1,8 @@
+"""Models from token ids to logits: archlab's own, and a user's."""
+
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -5,29 +10,32 @@ from torch import Tensor, nn
 from archlab.errors import ArchlabError
 from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
+from archlab.models.base_config import BaseConfig
 from archlab.models.cache import Cache
-from archlab.models.config import ModelConfig
-from archlab.models.depth.shared import make_final_norm, make_stack
 from archlab.models.network import Network
+from archlab.models.norms import make_final_norm
+from archlab.models.parts.adapters import InLayer, UserLoss, fill, user_positions
+from archlab.models.parts.site import site_for
+from archlab.models.parts.user_part import user_parts
 from archlab.models.positions import matched_sinusoids
-from archlab.seeding import seeded
+from archlab.models.stack import make_stack
 
 
 class LanguageModel(Network):
     """Token embedding, positions, a stack of blocks, a final norm and an output head."""
 
-    def __init__(self, config: ModelConfig, vocab_size: int, seed: int = 0) -> None:
+    def __init__(self, config: BaseConfig, vocab_size: int, seed: int = 0) -> None:
         super().__init__()
-        self.config, self.vocab_size = config, vocab_size
-        with seeded(seed, "init"):
+        with self.assembling(config, vocab_size, seed, partial(LanguageModel, config, vocab_size)):
             self.embedding = nn.Embedding(vocab_size, config.d_model)
-            learned = config.positions == "learned"
+            learned = config.positions == "learned" and not config.own("positions")
             self.positions = nn.Embedding(config.max_seq_len, config.d_model) if learned else None
+            self.placing = user_positions(config, "embed")
             self.dropout = nn.Dropout(config.dropout)
             self.stack = make_stack(config)
             self.norm = make_final_norm(config)
             self.head = nn.Linear(config.d_model, vocab_size, bias=False)
-        self.initialise(seed)
+            self.objective = fill("loss", config, UserLoss)
         if config.tie_embeddings:
             self.head.weight = self.embedding.weight
 
@@ -37,14 +45,15 @@ class LanguageModel(Network):
         kernels = [layer.kernel for layer in self.modules() if isinstance(layer, Attention)]
         return (
             self.config.causal
-            and not self.config.layer
+            and all(part is self.objective for part in user_parts(self))
             and all(hasattr(kernel, "step") for kernel in kernels)
         )
 
-    def embed(self, ids: Tensor, start: int = 0) -> Tensor:
-        """[B, T] -> [B, T, D]."""
+    def embed(self, ids: Tensor, start: int = 0, mask: Mask | None = None) -> Tensor:
+        """[B, T] -> [B, T, D]. A pass through the model begins here."""
         if ids.ndim != 2:
             raise ArchlabError(f"token ids must be [batch, length], not {list(ids.shape)}")
+        self.forward_pass.begin(mask or Mask(self.config.causal))
         x, stop = self.embedding(ids), start + ids.shape[1]
         if self.positions is not None:
             if stop > self.config.max_seq_len:
@@ -52,9 +61,9 @@ class LanguageModel(Network):
                     f"{stop} tokens do not fit the max_seq_len={self.config.max_seq_len} learned positions"
                 )
             x = x + self.positions.weight[start:stop]
-        elif self.config.positions == "sinusoidal":
+        elif self.config.positions == "sinusoidal" and not self.config.own("positions"):
             x = x + matched_sinusoids(x, self.config.init_std, start)
-        return self.dropout(x)
+        return self.dropout(self.placing.embed(x) if self.placing else x)
 
     def features(
         self,
@@ -65,8 +74,8 @@ class LanguageModel(Network):
         cache: Cache | None = None,
     ) -> Tensor:
         """[B, T] -> [B, T, D], the head's input. Masks are True = hidden, on top of the causal one."""
-        x = self.embed(ids, cache.length if cache else 0)
-        x = self.stack(x, Mask(self.config.causal, padding_mask, mask), cache)
+        hidden = Mask(self.config.causal, padding_mask, mask)
+        x = self.stack(self.embed(ids, cache.length if cache else 0, hidden), hidden, cache)
         if cache:
             cache.advance(ids.shape[1])
         return self.norm(x)
@@ -77,7 +86,64 @@ class LanguageModel(Network):
         """[B, T] -> logits [B, T, V]."""
         return self.head(self.features(ids, mask=mask, padding_mask=padding_mask))
 
+    def next_logits(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """[1, T] -> [V], for the token after the last."""
+        return self.head(self.features(ids, cache=cache)[0, -1])
+
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """Mean cross-entropy in nats, in one call so that the fast path need not hold all the logits."""
-        features = self.features(ids).flatten(0, 1)
-        return F.linear_cross_entropy(features, self.head.weight, targets.flatten().to(torch.long))
+        features = self.features(ids)
+        if self.objective and self.training:
+            return self.objective(self.head(features), targets, features)
+        return F.linear_cross_entropy(
+            features.flatten(0, 1), self.head.weight, targets.flatten().to(torch.long)
+        )
+
+    def rehearse(self, ids: Tensor) -> None:
+        self.loss(ids, ids)
+
+
+class _WholeModel(InLayer):
+    def __init__(self, slot: str, config: BaseConfig) -> None:
+        super().__init__(slot, config)
+        self.heads = site_for(config).survey.heads
+
+    def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
+        output = self.call(ids.contiguous())
+        output = getattr(output, "logits", output)
+        output = output[0] if isinstance(output, tuple | list) and output else output
+        padded = isinstance(output, Tensor) and output.ndim == 3  # a head may be wider than the vocabulary
+        return self.shaped(
+            output[..., : self.vocab_size] if padded else output, (*ids.shape, self.vocab_size)
+        )
+
+
+class UserModel(Network):
+    """A whole model of the user's, which is `model.own`. It keeps no cache, so generation recomputes."""
+
+    can_cache = False
+
+    def __init__(self, config: BaseConfig, vocab_size: int, seed: int = 0) -> None:
+        super().__init__()
+        with self.assembling(config, vocab_size, seed, partial(UserModel, config, vocab_size)):
+            self.model = _WholeModel("model", config)
+            self.objective = fill("loss", config, UserLoss)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[B, T] -> logits [B, T, V]."""
+        self.forward_pass.begin(Mask(self.config.causal))
+        return self.model(ids)
+
+    def next_logits(self, ids: Tensor, cache: None = None) -> Tensor:
+        return self(ids)[0, -1]
+
+    def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
+        if self.objective and self.training:
+            return self.objective(self(ids), targets, None)
+        return F.cross_entropy(self(ids).flatten(0, 1), targets.flatten().to(torch.long))
+
+    rehearse = LanguageModel.rehearse
+
+
+def make_language_model(config: BaseConfig, vocab_size: int, seed: int = 0) -> Any:
+    return (UserModel if config.own("model") else LanguageModel)(config, vocab_size, seed)

@@ -1,37 +1,49 @@
 """What every trainable network here shares: its seeded start, and its extra losses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from archlab.models.attention.favor import FavorKernel
-from archlab.models.config import ModelConfig
-from archlab.models.depth.refinement import Refinement
-from archlab.models.own.layers import Own, OwnAttention
-from archlab.seeding import stream
+from archlab.models.base_config import BaseConfig
+from archlab.models.parts import code, survey
+from archlab.models.parts.site import Site, Survey, building
+from archlab.models.parts.slots import NETWORK_SLOTS
+from archlab.models.parts.user_part import UserPart, user_parts
+from archlab.models.stack import LentBlock
+from archlab.seeding import seeded, stream
 
 
 class Network(nn.Module):
-    config: ModelConfig
+    config: Any  # a `ModelConfig`, whose fields depend on the ideas that are there
     token_shape: tuple[int, ...] = ()  # of the ids that stand for one token
+
+    @contextmanager
+    def assembling(
+        self, config: BaseConfig, vocab_size: int, seed: int, again: Callable[[], Any]
+    ) -> Iterator[None]:
+        """Make the layers inside this context. `again` builds another like it, to try a user's parts on."""
+        self.config, self.vocab_size, self.survey, self.code = config, vocab_size, Survey(), {}
+        if needed := config.user_parts(*NETWORK_SLOTS):
+            self.survey = survey.surveyed(f"{type(self)} {vocab_size} {config.model_dump_json()}", again)
+            # Code that counts its instances gets a copy for each model, so that every model counts from 0.
+            self.code = code.load(
+                needed, config.user_parts(), survey.is_throwaway() or self.survey.changes_code
+            )
+        site = Site(config, self.code, vocab_size, seed, self.survey)
+        self.forward_pass = site.forward_pass
+        with building(site), seeded(seed, "init"):
+            yield
+        self.initialise(seed)
 
     def initialise(self, seed: int) -> None:
         # A stream for each name: two variants with one seed start alike wherever they are alike,
         # which is what makes their scores worth pairing.
-        theirs = {part for layer in self.modules() if isinstance(layer, Own) for part in layer.modules()}
-        for name, layer in self.named_modules():
-            if isinstance(layer, OwnAttention):
-                d, std = self.config.d_model, self.config.init_std
-                parts = (
-                    (3 * d, stream(seed, "init", f"{name}.qkv")),
-                    (d, stream(seed, "init", f"{name}.out")),
-                )
-                layer.start_from(
-                    torch.cat([torch.empty(n, d).normal_(0, std, generator=g) for n, g in parts])
-                )
+        theirs = _made_by_users(self)
+        for name, layer in self._named_as_in_the_control():
+            if isinstance(layer, UserPart):
+                layer.pair_with_control(name, seed)
             if layer in theirs:
                 continue
             if isinstance(layer, nn.Linear | nn.Embedding):
@@ -42,11 +54,27 @@ class Network(nn.Module):
                 nn.init.zeros_(layer.bias)
         self.redraw(seed, 0)
 
-    def redraw(self, seed: int, step: int) -> None:
-        """Give each layer that has random features those of this training step."""
+    def _named_as_in_the_control(self) -> Iterator[tuple[str, nn.Module]]:
+        actual, usual = "?", ""
         for name, layer in self.named_modules():
-            if isinstance(layer, FavorKernel):
-                layer.redraw(stream(seed, "features", name, step))
+            if isinstance(layer, LentBlock):
+                actual, usual = f"{name}.block", f"stack.blocks.{layer.index}"
+            yield (usual + name.removeprefix(actual) if name.startswith(actual) else name), layer
+
+    def redraw(self, seed: int, step: int) -> None:
+        """Give each layer that has `redraw_for(seed, name, step)` its random buffers for this step."""
+        layers: Any = self.named_modules()
+        for name, layer in layers:
+            if hasattr(type(layer), "redraw_for"):
+                layer.redraw_for(seed, name, step)
+
+    def rehearse(self, ids: Tensor) -> None:
+        """Call every part that training would."""
+        self(ids)
+
+
+def _made_by_users(model: nn.Module) -> set[nn.Module]:
+    return {module for part in user_parts(model) for _, module in part.theirs()}
 
 
 @contextmanager
@@ -55,11 +83,13 @@ def auxiliary_losses(model: nn.Module) -> Iterator[list[Tensor]]:
     found: list[Tensor] = []
 
     def take(layer: Any, *_: Any) -> None:
-        if layer.auxiliary_loss is not None and layer.auxiliary_loss.requires_grad:
+        if getattr(layer.auxiliary_loss, "requires_grad", False):
             found.append(layer.auxiliary_loss)
 
+    leaving = [layer for layer in model.modules() if "auxiliary_loss" in vars(layer)]
+    gathered = _made_by_users(model) if leaving else set()  # by the part that holds them
     with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, Own | Refinement):
+        for layer in leaving:
+            if layer not in gathered:
                 hooks.enter_context(layer.register_forward_hook(take))
         yield found

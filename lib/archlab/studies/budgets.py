@@ -8,13 +8,17 @@ from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from archlab.errors import warn
 from archlab.files import json_hash, runs_dir, write_atomically
 from archlab.models.cost import count_parameters
+from archlab.models.parts.survey import throwaway
+from archlab.plugins import filling
+from archlab.runs.train import Job
+from archlab.tasks.selection import make_model
 from archlab.training import hardware
-from archlab.training.tasks import make_model
-from archlab.training.train import Job
 
 _WARM_UP = 3
 _WIDEST, _NEAR_ENOUGH = 2**14, 0.15
@@ -29,7 +33,8 @@ def step_seconds(jobs: Mapping[str, Job], timed: int = 20) -> dict[str, float]:
     with hardware.within_memory(
         sum(job.memory_needed for job in here), hardware.pick_device(machine["device"])
     ):
-        trainers = [job.trainer() for job in here]
+        with throwaway():
+            trainers = [job.trainer() for job in here]
         clocks = np.array([[t.step()["seconds"] for t in trainers] for _ in range(_WARM_UP + timed)])
     times = np.diff(clocks, axis=0)[_WARM_UP - 1 :]
     return dict(zip(jobs, np.minimum(times, _STALL * np.median(times, 0)).mean(0).tolist(), strict=True))
@@ -56,8 +61,21 @@ def equal_time(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
     return {label: job.but(steps=max(1, round(budget / ratios[label]))) for label, job in jobs.items()}
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The usual loss as a part. Like any user's loss, it needs all the logits at once, which takes longer."""
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def fuses_its_loss(job: Job) -> bool:
+    """Whether it would be spared that time, and could take `cross_entropy` instead."""
+    return not (job.settings.user_parts("loss", "model") or filling("learning_rule", job.settings))
+
+
 def _parameters(job: Job) -> int:
-    with torch.device("cpu" if job.code else "meta"):  # a user's constructor may read a tensor's values
+    with (
+        throwaway(),
+        torch.device("cpu" if job.code else "meta"),
+    ):  # a user's constructor may read a tensor's values
         return count_parameters(make_model(job.corpus, job.settings))
 
 
@@ -69,6 +87,8 @@ def equal_parameters(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
         unit = job.settings.n_heads * (2 if job.settings.positions == "rotary" else 1)
         widths = range(unit, _WIDEST, unit)
         size = cache(lambda width: _parameters(job.but(d_model=width)))
+        if size(job.settings.d_model) == size(job.settings.d_model + unit):  # a whole model that ignores it
+            return job
         # Upwards from its own width, so that no model far larger than the control is ever built.
         enough = max(1, job.settings.d_model // unit)
         while enough < len(widths) and size(widths[enough - 1]) < target:

@@ -15,10 +15,11 @@ from archlab import __version__
 from archlab.data import corpus
 from archlab.errors import ArchlabError, warn
 from archlab.files import write_atomically
+from archlab.runs import store
+from archlab.runs.numerics import numerics
+from archlab.runs.train import Job
 from archlab.studies.executors import complete, worker_killer
-from archlab.training import hardware, store
-from archlab.training.numerics import numerics
-from archlab.training.train import Job
+from archlab.training import hardware
 
 _CONNECT_SECONDS = 10
 

@@ -14,10 +14,10 @@ import psutil
 import torch
 
 from archlab.errors import ArchlabError, warn
-from archlab.models.own.code import KNOWN
+from archlab.models.parts.code import KNOWN
+from archlab.runs.train import Job, execute
 from archlab.training import hardware
 from archlab.training.loop import Callback
-from archlab.training.train import Job, execute
 
 ATTEMPTS = 3  # a run that takes this many workers down with it is the cause, not a victim
 # loky takes a worker that has grown by 300 MB for a leak and replaces it; a model is not a leak.
@@ -36,7 +36,7 @@ class Executor(Protocol):
 
 def complete(job: Job, split: str, root: Path, callbacks: Sequence[Callback] = ()) -> None:
     if job.code:
-        KNOWN.setdefault(job.code.fingerprint, job.code)
+        KNOWN.setdefault(job.code.fingerprints, job.code)
     run = execute(job, root, callbacks=callbacks)
     if run.status == "finished":
         run.evaluate(split, job.corpus)

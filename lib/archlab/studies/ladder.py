@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from archlab.errors import ArchlabError, unknown
-from archlab.studies.entrants import SCALE, read_values
+from archlab.studies.lineup import SCALE, read_values
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 
@@ -138,6 +138,13 @@ class Ladder:
             table.to_string(index=False, na_rep="", float_format="{:.4g}".format)
             for table in (self.table[columns], self.trend)
         )
-        return (
-            f"Loss in nats on {self.first.scope}\n{rungs}\n\nFrom the smallest rung to the largest\n{overall}"
+        lines = [
+            f"Loss in nats on {self.first.scope}",
+            rungs,
+            "",
+            "From the smallest rung to the largest",
+            overall,
+        ]
+        return "\n".join(
+            [*lines, *dict.fromkeys(x for study in self.studies.values() for x in study.caveats)]
         )

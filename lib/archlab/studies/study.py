@@ -11,14 +11,14 @@ import pandas as pd
 
 from archlab.diagnostics.audit import Report
 from archlab.errors import unknown, warn
-from archlab.studies import budgets
-from archlab.studies.entrants import read_seeds
+from archlab.runs.run import check_length
+from archlab.runs.train import Job
+from archlab.studies import budgets, caveats
+from archlab.studies.lineup import read_seeds
 from archlab.studies.statistics import judge, means
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.tuning import in_words
-from archlab.training.runs import check_length
-from archlab.training.tasks import MEASURES
-from archlab.training.train import Job
+from archlab.tasks.selection import MEASURES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,6 +43,7 @@ class Study:
     twins: dict[str, str] = field(default_factory=dict)  # the label of each variant's twin
     chosen: dict[str, dict[str, Any]] = field(default_factory=dict)  # each variant's point of the grid
     score_length: int | None = None  # of the windows scored, if not the length trained on
+    _notes: dict[str, list[str]] = field(default_factory=dict)  # the caveats that were known before training
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -64,8 +65,19 @@ class Study:
             table = table.merge(
                 pd.concat(map(self._against_twin, sorted(set(self.twins.values())))), how="left"
             )
+        notes = {label: [*its] for label, its in self._notes.items()}
+        for label, note in caveats.of_twins(table, self.twins, self._jobs):
+            notes.setdefault(label, []).append(note)
+        if any(notes.values()):
+            table["caveat"] = ["; and ".join(notes.get(label, ())) for label in table.variant]
         measures = self.runs.groupby("variant")[MEASURES[self._jobs[self.baseline].settings.task]].mean()
         return table.join(measures, "variant")
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader must know before trusting the verdicts, a sentence for each variant that has any."""
+        noted = zip(self.table.variant, self.table.get("caveat", ()), strict=False)
+        return [f"Caveat on {label}: {note}." for label, note in noted if note]
 
     def _against_twin(self, twin: str) -> pd.DataFrame:
         family = [twin, *(label for label, its in self.twins.items() if its == twin)]
@@ -111,12 +123,18 @@ class Study:
 
         The number of `seeds`, `workers`, `cluster` and `progress` are the study's own unless given.
         """
-        if self.split == "test":
-            return self
         if stray := where.keys() - self._where.keys():
             raise unknown("argument", min(stray), self._where)
         place: dict[str, Any] = {"workers": None, "cluster": None} if where.keys() - {"progress"} else {}
-        fresh = [seed + CONFIRMING_SEEDS for seed in read_seeds(self.seeds if seeds is None else seeds)]
+        own = [seed % CONFIRMING_SEEDS for seed in self.seeds]
+        fresh = [seed + CONFIRMING_SEEDS for seed in read_seeds(own if seeds is None else seeds)]
+        if self.split == "test" and fresh == self.seeds:
+            return self
+        if self.split == "test":
+            warn(
+                "this study was confirmed already; "
+                "choosing seeds after seeing test scores weakens the verdict"
+            )
         with sweeper(**(self._where | place | where), split="test") as runner:
             runs = train_seeds(self._jobs, fresh, runner.at_length(self.score_length))
         return replace(self, runs=runs, split="test")
@@ -127,7 +145,7 @@ class Study:
         from archlab.display.theme import captioned
 
         figure = verdicts(self.table, self.margin, self.level)
-        return captioned(figure, self.scope)
+        return captioned(figure, ". ".join([self.scope, " ".join(self.caveats)]).removesuffix(". "))
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
@@ -142,7 +160,7 @@ class Study:
         columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
         columns += [name for name in ("steps", "d_model") if self.table[name].nunique() > 1]
         body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
-        return f"Loss in nats on {self.scope}, margin {self.margin:g}\n{body}"
+        return "\n".join([f"Loss in nats on {self.scope}, margin {self.margin:g}", body, *self.caveats])
 
 
 def train_seeds(jobs: Mapping[str, Job], seeds: Sequence[int], runner: Sweeper) -> pd.DataFrame:

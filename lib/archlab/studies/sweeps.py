@@ -9,18 +9,20 @@ import pandas as pd
 from pydantic import Field
 
 from archlab.data.corpus import Corpus, DataConfig
-from archlab.data.treebank import Treebank
 from archlab.errors import ArchlabError
 from archlab.files import runs_dir
+from archlab.models.parts.slots import name_of
 from archlab.options import Options
 from archlab.progress import progress_bar
+from archlab.runs.recipe import Recipe
+from archlab.runs.run import Run, score_name
+from archlab.runs.settings import Settings
+from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import connect
 from archlab.studies.executors import Executor, Local
-from archlab.training import registry
-from archlab.training.runs import Run, score_name
-from archlab.training.settings import Settings
-from archlab.training.tasks import MEASURES
-from archlab.training.train import CorpusLike, Job
+from archlab.studies.lineup import recipe_of
+from archlab.tasks.parsing.treebank import Treebank
+from archlab.tasks.selection import MEASURES
 
 
 class _Request(Options):
@@ -95,14 +97,15 @@ def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "val
 
 
 def _without_others(
-    given: Any, recipe: registry.Recipe, recipes: Sequence[registry.Recipe], settings: Collection[str]
+    given: Any, recipe: Recipe, recipes: Sequence[Recipe], settings: Collection[str]
 ) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        raise ArchlabError(f"options={given!r}: should be a dict of your layer's options")
+        raise ArchlabError(f"options={given!r}: should be a dict of your part's options")
     return {
         name: value
         for name, value in given.items()
-        if name in settings
+        if (name in settings and name not in ("layers", "parts"))
+        or callable(value)
         or recipe.takes(name, settings)
         or not any(r.takes(name, settings) for r in recipes)
     }
@@ -116,9 +119,9 @@ def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Ma
         if not isinstance(spec, Mapping):
             raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {spec!r}")
     variants = [{"variant": "baseline", **shared, **spec}["variant"] for spec in specs]
-    recipes = [registry.recipe(variant) for variant in variants]
+    recipes = [recipe_of(spec, shared)[0] for spec in specs]
     for spec, variant, recipe in zip(specs, variants, recipes, strict=True):
-        # An option of one variant's layer, given to all, is not for the others to refuse.
+        # An option of one variant's part, given to all, is not for the others to refuse.
         options = _without_others(shared.get("options") or {}, recipe, recipes, ())
         settings = _without_others(shared, recipe, recipes, Settings.model_fields) | dict(spec)
         if isinstance(own := spec.get("options") or {}, Mapping):
@@ -156,6 +159,7 @@ def sweep(
         table = runner.table(runner.settle(jobs), [job.variant for job in jobs])
     for name in dict.fromkeys(name for spec in runs for name in spec if name not in table):
         pairs = zip(jobs, runs, strict=True)  # `size` is shorthand, which a job's settings do not keep
-        values = [getattr(job.settings, name, {**settings, **spec}.get(name)) for job, spec in pairs]
+        given = ((job, {**settings, **spec}.get(name)) for job, spec in pairs)
+        values = [name_of(x) if callable(x) else getattr(job.settings, name, x) for job, x in given]
         table.insert(table.columns.get_loc("score"), name, values)
     return table

@@ -12,15 +12,20 @@ from typing import Any
 import pandas as pd
 
 from archlab.errors import warn
+from archlab.models.parts.slots import name_of
+from archlab.runs.train import Job
+from archlab.studies.lineup import TUNING_SEED
 from archlab.studies.sweeps import Sweeper
-from archlab.training.train import Job
 
-TUNING_SEED = 1_000_000
-_REACH = 8  # doublings from the centre, either way
+_REACH, _WIDE_REACH = 8, 24  # doublings from the centre, either way
+# A whole model or an optimizer may want any rate at all, so its search starts wide, in strides of 8 times.
+_STRIDE, _WIDE_START = 3, range(-9, 7, 3)
 
 
 def in_words(point: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in point.items())
+    return ", ".join(
+        f"{name}={name_of(value) if callable(value) else value}" for name, value in point.items()
+    )
 
 
 def _rank(score: float) -> float:
@@ -34,6 +39,7 @@ class Search:
     label: str
     point: dict[str, Any]
     job: Job
+    fixed: bool = False  # at the job's own rate, which was registered with the variant
     trials: dict[float, tuple[float, str]] = field(default_factory=dict)
 
     @property
@@ -41,9 +47,23 @@ class Search:
         """Diverged counts as worst. A tie goes to the lowest rate, so if all diverge it moves down."""
         return min(self.trials, key=lambda rung: (_rank(self.trials[rung][0]), rung))
 
+    @property
+    def reach(self) -> int:
+        return _WIDE_REACH if self.job.settings.user_parts("model", "optimizer") else _REACH
+
+    def rate(self, centre: float, rung: float) -> float:
+        return self.job.settings.lr if self.fixed else centre * 2.0**rung
+
     def to_bracket(self) -> list[float]:
-        wanted = (self.best - 1, self.best + 1) if self.trials else (-1, 0, 1)
-        return [rung for rung in wanted if rung not in self.trials and abs(rung) <= _REACH]
+        wide = self.reach == _WIDE_REACH
+        if self.fixed or not self.trials:
+            first = [0] if self.fixed else _WIDE_START if wide else (-1, 0, 1)
+            return [rung for rung in first if rung not in self.trials]
+        for step in (_STRIDE, 1) if wide and self.best % _STRIDE == 0 else (1,):
+            near = (self.best - step, self.best + step)
+            if wanted := [rung for rung in near if rung not in self.trials and abs(rung) <= self.reach]:
+                return wanted
+        return []
 
     def finer(self, count: int) -> list[float]:
         """Rates between the best one's neighbours: halves of a doubling, then quarters, and so on."""
@@ -53,7 +73,7 @@ class Search:
             for odd in range(1, 2**depth, 2)
             for sign in (-1, 1)
         )
-        return [self.best + offset for offset in itertools.islice(offsets, count)]
+        return [self.best + offset for offset in itertools.islice(offsets, 0 if self.fixed else count)]
 
 
 def _winners(searches: list[Search]) -> dict[str, Search]:
@@ -73,7 +93,7 @@ def carry_out(
     """DataFrame[variant, lr, score, run_id, chosen] on validation data, and each variant's best search."""
 
     def run(wanted: list[tuple[Search, float]]) -> None:
-        jobs = [search.job.but(lr=centre * 2.0**rung, seed=TUNING_SEED) for search, rung in wanted]
+        jobs = [search.job.but(lr=search.rate(centre, rung), seed=TUNING_SEED) for search, rung in wanted]
         table = runner.table(jobs, [search.label for search, _ in wanted], "tuning")
         for (search, rung), score, run_id in zip(wanted, table.score, table.run_id, strict=True):
             search.trials[rung] = score, run_id
@@ -82,7 +102,7 @@ def carry_out(
         run(wanted)
     winners, gridded = _winners(searches), any(search.point for search in searches)
     for label, search in winners.items():
-        if abs(search.best) == _REACH:
+        if abs(search.best) == search.reach:
             rate = centre * 2.0**search.best
             warn(f"the best lr of {label} is at the end of the grid, {rate:g}; centre `lr` there")
     spent = {label: sum(len(s.trials) for s in searches if s.label == label) for label in winners}
@@ -90,7 +110,7 @@ def carry_out(
     if gridded and owed:
         run(owed)
     rows = [
-        {"variant": s.label, "lr": centre * 2.0**rung, "score": score, "run_id": run_id}
+        {"variant": s.label, "lr": s.rate(centre, rung), "score": score, "run_id": run_id}
         | {"chosen": s is winners[s.label] and rung == s.best}
         | ({"options": in_words(s.point)} if gridded else {})
         for s in searches

@@ -1,1 +1,1 @@
-"""One training loop, and the store that keeps its runs."""
+"""One training loop, its optimizers, and the devices that it runs on."""

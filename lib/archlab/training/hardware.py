@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
 
 from archlab.errors import ArchlabError
-from archlab.models.config import ModelConfig
-from archlab.training.settings import Settings
+from archlab.models.base_config import BaseConfig
+from archlab.training.config import TrainingConfig
+
+Config = TypeVar("Config", bound=TrainingConfig)
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -62,7 +64,7 @@ def survey(device_name: str = "auto") -> dict[str, Any]:
     }
 
 
-def settle(settings: Settings, machines: Sequence[dict[str, Any]]) -> Settings:
+def settle(settings: Config, machines: Sequence[dict[str, Any]]) -> Config:
     """Replace each `auto` with the one choice that suits all of `machines`."""
     devices = sorted({machine["device"] for machine in machines})
     if len(devices) > 1:
@@ -95,16 +97,16 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
-def memory_needed(config: ModelConfig, vocab_size: int, tokens: int = 0) -> int:
+def memory_needed(config: BaseConfig, vocab_size: int, tokens: int = 0) -> int:
     """A lower bound in bytes: of the weights alone, or of training on `tokens` at a time."""
-    d, ff = config.d_model, config.ff_width
+    d = config.d_model
     tables = vocab_size * (2 - config.tie_embeddings) + config.max_seq_len * (config.positions == "learned")
-    ff = config.ssm_states if config.feed_forward == "ssm" else ff
-    blocks = config.n_layers if config.depth == "stacked" else 1
-    weights = blocks * (4 * d * d + 2 * d * ff) * (65 if config.depth == "ode" else 1) + tables * d
-    rotations = blocks * config.max_seq_len * config.head_dim * (config.positions == "rotary")
+    weights = config.block_weights() + tables * d
+    rotations = config.max_seq_len * config.head_dim * (config.positions == "rotary")
     # Training keeps a gradient, a moment, and a second moment or an update, beside each weight.
-    return 4 * (weights * (4 if tokens else 1) + rotations) + 2 * tokens * config.n_layers * (12 * d + 2 * ff)
+    return 4 * (weights * (4 if tokens else 1) + rotations) + 2 * tokens * config.n_layers * (
+        12 * d + 2 * config.ff_width * (config.feed_forward == "mlp")
+    )
 
 
 def memory_available(device: torch.device) -> int:

@@ -6,20 +6,22 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from archlab import moved
 from archlab.errors import ArchlabError
-from archlab.models.modes import evaluating
+from archlab.models.parts import attributes
+from archlab.models.parts.user_part import attributes_kept
 from archlab.seeding import seeded
-from archlab.training import monitor
+from archlab.training.config import TrainingConfig
 from archlab.training.hardware import keep_freed_memory
+from archlab.training.hooks import hooks, users_code
 from archlab.training.optimizers import Optimizers, lr_at
-from archlab.training.penalties import penalty
 from archlab.training.rules import Batch, make_rule
-from archlab.training.settings import Settings
 
 Row = dict[str, float]
 Callback = Callable[[nn.Module, Row], Mapping[str, float] | None]
@@ -27,6 +29,7 @@ Callback = Callable[[nn.Module, Row], Mapping[str, float] | None]
 # A run has diverged when its loss is over this many times its first, plus 1, at the end or for this
 # many steps in a row.
 _BLOW_UP, _BLOW_UP_STEPS = 2.0, 20
+_USUALLY_EVERY = 100  # steps between the calls of a monitor that asks for a batch
 
 
 class Task(Protocol):
@@ -42,13 +45,18 @@ class Trainer:
     takes to resume exactly.
     """
 
-    def __init__(self, model: Any, task: Task, settings: Settings) -> None:
+    def __init__(self, model: Any, task: Task, settings: TrainingConfig) -> None:
         if settings.fast:
             keep_freed_memory()
         self.device = torch.device(settings.device)
         self.model, self.task, self.settings = model.to(self.device).train(), task, settings
-        self.optimizers = Optimizers(self.model, settings)
-        self.rule = make_rule(self.model, task.loss, settings)
+        self.code = users_code(model, settings)
+        self.optimizers = Optimizers(self.model, settings, self.code)
+        self.rule = make_rule(self.model, task.loss, settings, self.code)
+        self._hooks = {
+            slot: hooks(slot, settings, self.code) for slot in ("before_step", "penalty", "monitor")
+        }
+        self._seeded = partial(seeded, settings.seed, device=self.device, libraries=bool(self.code))
         self.history: list[Row] = []
         self.between_steps = True  # whether state() and history agree, and so may be saved
         self._best: dict[str, Tensor] = {}
@@ -56,7 +64,8 @@ class Trainer:
     def step(self, callbacks: Sequence[Callback] = ()) -> Row:
         with _interrupt_deferred():
             self.between_steps = False
-            row = self._learn()
+            with self._seeded("dropout", len(self.history)):
+                row = self._learn()
             self._estimate(row)
             self._diagnose(row)
             self.history.append(row)
@@ -68,17 +77,18 @@ class Trainer:
     def _learn(self) -> Row:
         began, settings, index = time.perf_counter(), self.settings, len(self.history)
         self.model.zero_grad()
-        if settings.attention == "favor" and settings.redraw_every and index % settings.redraw_every == 0:
-            self.model.redraw(settings.seed, index)
-        with seeded(settings.seed, "dropout", index, device=self.device):
-            parts = range(index * settings.grad_accum, (index + 1) * settings.grad_accum)
-            loss = sum(
-                self.rule.backward(self.model, self._batch(i), len(parts), index).item() for i in parts
-            )
-        extra = {}
-        if settings.ortho_lambda:
-            (cost := penalty(self.model, index, settings)).backward()
-            extra["penalty"] = cost.item()
+        for hook in self._hooks["before_step"]:
+            hook(self.model, step=index)
+        parts = range(index * settings.grad_accum, (index + 1) * settings.grad_accum)
+        loss = sum(self.rule.backward(self.model, self._batch(i), len(parts), index).item() for i in parts)
+        extra: Row = {}
+        for hook in self._hooks["penalty"]:
+            cost = hook(self.model, step=index)
+            if not (isinstance(cost, Tensor) and cost.numel() == 1):
+                raise hook.fault("should return a tensor of one number")
+            if cost.requires_grad:
+                cost.backward()
+            extra["penalty"] = extra.get("penalty", 0.0) + cost.item()
         parameters = list(self.model.parameters())
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         row = {
@@ -101,43 +111,46 @@ class Trainer:
 
     def _diagnose(self, row: Row) -> None:
         """Of the weights after this step, on the next batch, so on text that they were not just fitted to."""
-        settings, step = self.settings, int(row["step"])
-        if not settings.diagnostics_every or settings.encoder == "bilstm":
-            return
-        if settings.depth != "ode" and not settings.has_mixer:
-            row |= monitor.ortho_violation(self.model)
-        if step % settings.diagnostics_every and step not in (1, settings.steps):
-            return
-        batch = self._batch(step * settings.grad_accum)
-        if settings.attention != "softmax":
-            with evaluating(self.model):
-                row |= monitor.kernels(self.model, batch[0])
-        if settings.refines and settings.task != "parse" and not settings.layer:
-            with evaluating(self.model):
-                row |= monitor.inner_loop(self.model, batch)
-        if settings.uses_feedback:
-            row |= monitor.gradient_quality(self.model, self.rule, batch)
+        step, every = int(row["step"]), self.settings.diagnostics_every or _USUALLY_EVERY
+        due = step % every == 0 or step in (1, self.settings.steps)
+        for hook in self._hooks["monitor"]:
+            if due or "batch" not in hook.asks:
+                batch = self._batch(step * self.settings.grad_accum) if "batch" in hook.asks else None
+                with self._measuring(step, f"the monitor {hook.name}"):
+                    measured = hook(self.model, step=step, batch=batch, rule=self.rule)
+                with hook.blamed("should return a dict of numbers"):
+                    row |= _new_numbers(dict(measured or {}), row)
+
+    def _score(self, limit: int | None = None) -> dict[str, float]:
+        with attributes_kept(self.model), self._seeded("scoring"):
+            return self.task.score(self.model, "valid", limit)
 
     def _estimate(self, row: Row) -> None:
         every, step = self.settings.eval_every, row["step"]
         if every and (step % every == 0 or step == self.settings.steps):
-            row["val_loss"] = self.task.score(self.model, "valid", self.settings.eval_tokens)["loss"]
+            row["val_loss"] = self._score(self.settings.eval_tokens)["loss"]
             if self.settings.patience and row["val_loss"] < min(self._estimates(), default=math.inf):
                 self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
-    def _call(self, callback: Callback, row: Row) -> None:
-        with seeded(self.settings.seed, "diagnostics", row["step"], device=self.device):
-            edits = [weight._version for weight in self.model.parameters()]
-            try:
-                measured = callback(self.model, dict(row))
-            finally:
-                self.between_steps = edits == [weight._version for weight in self.model.parameters()]
-        if not self.between_steps:  # the result would be stored, and reused, as the unaltered variant's
-            raise ArchlabError("a callback changed the model's weights; callbacks may only measure")
-        if isinstance(measured, Mapping):
-            row |= {name: float(value) for name, value in measured.items() if name not in row}
+    @contextmanager
+    def _measuring(self, step: float, who: str) -> Iterator[None]:
+        edits = [weight._version for weight in self.model.parameters()]
+        try:
+            with self._seeded("diagnostics", step), attributes_kept(self.model):
+                yield
+        finally:
+            unchanged = edits == [weight._version for weight in self.model.parameters()]
+            self.between_steps &= unchanged
+        if not unchanged:  # the result would be stored, and reused, as the unaltered variant's
+            raise ArchlabError(f"{who} changed the model's weights; callbacks and monitors may only measure")
         if not self.model.training:
             self.model.train()
+
+    def _call(self, callback: Callback, row: Row) -> None:
+        with self._measuring(row["step"], "a callback"):
+            measured = callback(self.model, dict(row))
+        if isinstance(measured, Mapping):
+            row |= _new_numbers(measured, row)
 
     def _estimates(self) -> list[float]:
         return [row["val_loss"] for row in self.history if "val_loss" in row]
@@ -163,18 +176,34 @@ class Trainer:
         """On the whole validation split, with the best weights if early stopping kept any."""
         if self._best:
             self.model.load_state_dict(self._best)
-        return self.task.score(self.model, "valid")
+        return self._score()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         state = {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
-        return state | {"feedback": self.rule.matrices}
+        snapshots = attributes.Snapshots(dict(self.model.named_parameters()))
+        held = {slot: attributes.to_tensor(snapshots.take(x)) for slot, x in self._users_state().items()}
+        return state | {moved.RULE_STATE: self.rule.matrices, "hooks": held}
 
     def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizers.restore(state.get("optimizer", {}))
-        for place, matrix in state.get("feedback", {}).items():
+        for place, matrix in state.get(moved.RULE_STATE, {}).items():
             self.rule.matrices[place].copy_(matrix)
+        snapshots = attributes.Snapshots(dict(self.model.named_parameters()), self.device)
+        for slot, held in self._users_state().items():
+            snapshots.put(attributes.from_tensor(state["hooks"][slot]), held)
         self._best, self.history = state.get("best", {}), history
+
+    def _users_state(self) -> dict[str, dict[str, Any]]:
+        """The attributes of each of the user's objects that is outside the model."""
+        found = [getattr(holder, "hook", None) for holder in (self.optimizers, self.rule)]
+        found += [hook for its in self._hooks.values() for hook in its]
+        return {hook.slot: vars(hook.own) for hook in found if hook and hook.users}
+
+
+def _new_numbers(measured: Mapping[str, Any], row: Row) -> Row:
+    plain = ((name, x.detach() if isinstance(x, Tensor) else x) for name, x in measured.items())
+    return {str(name): float(value) for name, value in plain if name not in row}
 
 
 @contextmanager

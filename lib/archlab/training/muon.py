@@ -6,9 +6,10 @@ of a shape together, in the run's precision, and is tested equal to it.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 _WORTH_IT = 128  # columns
@@ -43,7 +44,7 @@ def _on_the_small_side(x: Tensor, iterations: int) -> Tensor:
 class Muon(torch.optim.Optimizer):
     def __init__(
         self,
-        params: Iterable[nn.Parameter],
+        params: Iterable[Any],
         lr: float,
         momentum: float,
         weight_decay: float,
@@ -63,7 +64,11 @@ class Muon(torch.optim.Optimizer):
                     state["momentum"] = torch.zeros_like(weight)
                 velocity = state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
                 update = weight.grad.lerp(velocity, group["momentum"]).to(self.dtype)  # Nesterov
-                by_shape[tuple(sorted(weight.shape))].append((weight, _wide(update, weight)))
+                # A stack [N, R, C] is N matrices, each orthogonalised alone.
+                for matrix, its in (
+                    zip(weight, update, strict=True) if weight.ndim == 3 else [(weight, update)]
+                ):
+                    by_shape[tuple(sorted(matrix.shape))].append((matrix, _wide(its, matrix)))
             for pairs in by_shape.values():
                 updates = orthogonalise(torch.stack([update for _, update in pairs]))
                 for (weight, _), update in zip(pairs, updates, strict=True):

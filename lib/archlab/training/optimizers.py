@@ -2,20 +2,22 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archlab.models.attention.routing import HeadRouter
-from archlab.models.block import Block
-from archlab.models.depth.generators import Generator
-from archlab.models.depth.recurrent import RecurrentBlock
-from archlab.models.own.layers import Own
+from archlab.training.config import TrainingConfig
+from archlab.training.hooks import Hook, hooks
 from archlab.training.muon import Muon
-from archlab.training.settings import Settings
+from archlab.training.roles import by_role
+
+_FOR_MUON = ("matrix", "stack")
 
 
-def lr_at(step: int, settings: Settings) -> float:
+def lr_at(step: int, settings: TrainingConfig) -> float:
     """The learning rate of step 0, 1, ..., steps - 1."""
     warm = round(settings.warmup * settings.steps)
     start = max(warm, round(settings.hold * settings.steps))
@@ -28,70 +30,68 @@ def lr_at(step: int, settings: Settings) -> float:
     return settings.lr * (settings.final_lr_scale + (1 - settings.final_lr_scale) * left)
 
 
-def _roles(model: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """The blocks' matrices are `hidden`, which Muon trains. A router's are too narrow for that."""
-    blocks = (block for block in model.modules() if isinstance(block, Block | RecurrentBlock))
-    layers = (
-        layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear | nn.LSTM)
-    )
-    role = {id(weight): "hidden" for layer in layers for weight in layer.parameters() if weight.ndim == 2}
-    for layer in model.modules():
-        if isinstance(layer, HeadRouter):
-            role |= {id(weight): "router" for weight in layer.parameters()}
-        if isinstance(layer, Generator):
-            role |= {id(weight): "generator" for weight in layer.parameters()}
-    role |= {id(layer.weight): "embedding" for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    for layer in model.modules():
-        if isinstance(layer, Own):
-            role |= {id(weight): "matrix" for weight in layer.parameters() if weight.ndim > 1}
-            role |= {id(weight): "hidden" for weight in layer.for_muon()}
-    roles = defaultdict(list)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            roles[role.get(id(parameter), "matrix" if parameter.ndim > 1 else "vector")].append(parameter)
-    return roles
+def _scale(role: str, settings: TrainingConfig) -> float:
+    """A role's learning rate over `lr`."""
+    if role in _FOR_MUON:
+        return settings.muon_lr_scale if settings.optimizer == "muon" else 1.0
+    return getattr(settings, f"{role}_lr_scale", 1.0)
+
+
+def _built_in(groups: list[dict[str, Any]], settings: TrainingConfig) -> list[torch.optim.Optimizer]:
+    if settings.optimizer == "sgd":
+        return [torch.optim.SGD(groups, momentum=settings.momentum)]
+    hidden = [group for group in groups if settings.optimizer == "muon" and group["role"] in _FOR_MUON]
+    rest = [group for group in groups if not hidden or group["role"] not in _FOR_MUON]
+    dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+    kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+    fused = settings.fast and not any(weight.is_complex() for group in rest for weight in group["params"])
+    parts: list[torch.optim.Optimizer] = []
+    parts += [Muon(hidden, settings.lr, settings.momentum, settings.weight_decay, dtype)] if hidden else []
+    return parts + ([kind(rest, betas=(settings.beta1, settings.beta2), fused=fused or None)] if rest else [])
 
 
 class Optimizers:
     """All of a model's optimizers, stepped and stored as one."""
 
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
+    def __init__(self, model: nn.Module, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> None:
         self._parameters = dict(model.named_parameters())
-        self._parts: list[torch.optim.Optimizer] = []
-        roles = _roles(model)
-        if settings.optimizer == "muon" and "hidden" in roles:
-            dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
-            muon = Muon(roles.pop("hidden"), settings.lr, settings.momentum, settings.weight_decay, dtype)
-            muon.param_groups[0]["scale"] = settings.muon_lr_scale
-            self._parts.append(muon)
-        scales = {"embedding": settings.embedding_lr_scale, "vector": settings.vector_lr_scale}
-        scales |= {"router": settings.router_lr_scale, "generator": settings.generator_lr_scale}
         groups = [
-            {
-                "params": parameters,
-                "scale": scales.get(role, 1.0),
-                "weight_decay": 0.0 if role == "vector" else settings.weight_decay,
-            }
-            for role, parameters in roles.items()
+            {"params": weights, "role": role, "lr": settings.lr * _scale(role, settings)}
+            | {"weight_decay": 0.0 if role == "vector" else settings.weight_decay}
+            for role, weights in by_role(model).items()
         ]
-        if settings.optimizer == "sgd":
-            self._parts.append(torch.optim.SGD(groups, momentum=settings.momentum))
-        else:
-            kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-            fused = settings.fast and not any(weight.is_complex() for weight in model.parameters())
-            self._parts.append(kind(groups, betas=(settings.beta1, settings.beta2), fused=fused or None))
+        self.hook = next(iter(hooks("optimizer", settings, loaded, param_groups=groups)), None)
+        self._parts = [self._checked(self.hook)] if self.hook else _built_in(groups, settings)
+        self._scales = [
+            [
+                float(x["lr"]) / settings.lr if self.hook else _scale(x["role"], settings)
+                for x in part.param_groups
+            ]
+            for part in self._parts
+        ]
+
+    def _checked(self, hook: Hook) -> torch.optim.Optimizer:
+        if not isinstance(hook.own, torch.optim.Optimizer):
+            raise hook.fault(f"should be a torch.optim.Optimizer, not a {type(hook.own).__name__},")
+        held = {weight for group in hook.own.param_groups for weight in group["params"]}
+        if lost := [name for name, x in self._parameters.items() if x.requires_grad and x not in held]:
+            raise hook.fault(f"should take every parameter, and leaves out {lost[0]},")
+        if not all("lr" in group for group in hook.own.param_groups):
+            raise hook.fault("needs an `lr` in each of its param_groups, which the schedule sets,")
+        return hook.own
 
     def step(self, lr: float) -> None:
-        for part in self._parts:
-            for group in part.param_groups:
-                group["lr"] = lr * group["scale"]
-            part.step()
+        for part, scales in zip(self._parts, self._scales, strict=True):
+            for group, scale in zip(part.param_groups, scales, strict=True):
+                group["lr"] = lr * scale
+            with self.hook.blamed("fails", "step") if self.hook else nullcontext():
+                part.step()
 
     def state(self) -> dict[str, Tensor]:
-        """Flat tensors named `parameter/moment`, which safetensors can hold."""
+        """Flat tensors named `parameter/moment`. A user's optimizer is saved whole, with the other hooks."""
         return {
             f"{name}/{moment}": value
-            for part in self._parts
+            for part in self._parts * (not self.hook)
             for name, parameter in self._parameters.items()
             for moment, value in part.state.get(parameter, {}).items()
             if value is not None
@@ -102,7 +102,7 @@ class Optimizers:
         for key, value in state.items():
             name, moment = key.split("/")
             by_parameter[id(self._parameters[name])][moment] = value
-        for part in self._parts:
+        for part in self._parts * (not self.hook):
             owned = [id(parameter) for group in part.param_groups for parameter in group["params"]]
             saved = {index: by_parameter[key] for index, key in enumerate(owned) if key in by_parameter}
             part.load_state_dict(part.state_dict() | {"state": saved})

@@ -1,37 +1,26 @@
-"""Learning rules: how a batch's loss becomes gradients.
-
-Direct feedback alignment is from Nøkland (arXiv:1609.01596) and Launay et al. (arXiv:2006.12878).
-"""
+"""Learning rules: how a batch's loss becomes gradients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from archlab.models.attention.masks import Mask
+from archlab import moved
 from archlab.models.network import auxiliary_losses
-from archlab.seeding import replay_point
+from archlab.training.config import TrainingConfig
 from archlab.training.fast import computing
-from archlab.training.feedback import Feedback
-from archlab.training.settings import Settings
+from archlab.training.hooks import Hook, hooks
 
+__getattr__ = moved.departed(__name__)
 Batch = tuple[Tensor, ...]
-# Under pure feedback: each linear layer of a block, and the module at whose output its error arrives.
-_LINEAR = {
-    "attention.qkv": "attention.qkv",
-    "attention.out": "attention.out",
-    "feed_forward.up": "feed_forward.activation",
-    "feed_forward.out": "feed_forward.out",
-}
+Loss = Callable[[Any, Batch], Tensor]
 
 
 class Rule(ABC):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TrainingConfig) -> None:
         self.settings = settings
         self.matrices: dict[str, Tensor] = {}  # what a rule must store
         self._computing = partial(computing, torch.device(settings.device), settings.precision, settings.fast)
@@ -45,108 +34,27 @@ class Rule(ABC):
 
 
 class Backprop(Rule):
-    def __init__(self, loss: Callable[[Any, Batch], Tensor], settings: Settings) -> None:
+    """One forward pass. A user's `hook(model, loss)` may then fill the gradients in place of `backward`."""
+
+    def __init__(self, loss: Loss, settings: TrainingConfig, hook: Hook | None = None) -> None:
         super().__init__(settings)
-        self._loss = loss
+        self._loss, self.hook = loss, hook
 
     def backward(self, model: Any, batch: Batch, parts: int = 1, step: int | None = None) -> Tensor:
         with self._computing(), auxiliary_losses(model) as extras:
             loss = self._loss(model, batch) / parts
-        sum((extra / parts for extra in extras), loss).backward()
+        total = sum((extra / parts for extra in extras), loss)
+        if self.hook is None:
+            total.backward()
+        else:
+            self.hook(model, total, batch=batch, step=step)
+            if all(weight.grad is None for weight in model.parameters()):
+                raise self.hook.fault("should leave gradients in the parameters' `.grad`,")
         return loss.detach()
 
 
-class Blockwise(Rule):
-    """Keeps only each block's input, then runs the blocks again one at a time, each with its own error.
-
-    Stage 0 is the embedding. The top stages get their true errors and the rest get feedback, or nothing.
-    Checkpointed backprop is the case in which all get true errors.
-    """
-
-    def __init__(self, model: Any, settings: Settings) -> None:
-        super().__init__(settings)
-        self._names = ["embedding", *(f"blocks.{index}" for index in range(settings.n_layers))]
-        checkpointed = settings.learning_rule == "checkpointed"
-        self._first_exact = 0 if checkpointed else len(self._names) - settings.backprop_blocks
-        self._pure, self._silent = settings.learning_rule == "pure", settings.feedback == "none"
-        widths = dict.fromkeys(self._names[: self._first_exact], settings.d_model)
-        if self._pure:
-            widths = {"embedding": settings.d_model} | {
-                f"{name}.{layer}": block.get_submodule(layer).out_features
-                for name, block in zip(self._names[1 : self._first_exact], model.stack.blocks, strict=False)
-                for layer in _LINEAR
-            }
-        self._feedback = Feedback(widths, model.vocab_size, settings)
-        self.matrices = self._feedback.matrices
-
-    def backward(self, model: Any, batch: Batch, parts: int = 1, step: int | None = None) -> Tensor:
-        (ids, targets), mask, settings = batch, Mask(model.config.causal), self.settings
-        stages = [model.embed, *(partial(block, mask=mask) for block in model.stack.blocks)]
-        inputs, replays = [ids], []
-        with torch.no_grad(), self._computing():
-            for stage in stages:
-                replays.append(replay_point(ids.device))
-                inputs.append(stage(inputs[-1]))
-        top = inputs.pop().requires_grad_()
-        with self._computing():
-            features = model.norm(top)
-            loss = (
-                F.linear_cross_entropy(features.flatten(0, 1), model.head.weight, targets.flatten()) / parts
-            )
-        loss.backward()
-        delta: Any = top.grad
-        true_error = delta
-        refit = settings.feedback == "fitted" and step is not None and step % settings.refit_every == 0
-        first_exact = 0 if refit else self._first_exact
-        error = self._feedback.errors(delta)
-        if settings.feedback_source == "logits" and self.matrices:
-            with torch.no_grad(), self._computing():
-                error = self._feedback.errors_from_logits(features, model.head.weight, targets, parts)
-        del features, top
-        for index in reversed(range(first_exact if self._silent else 0, len(stages))):
-            name, exact, x = self._names[index], index >= first_exact, inputs.pop()
-            if refit and name in self.matrices:
-                self._feedback.fit(name, delta, true_error)
-            x.requires_grad_(index > first_exact)
-            apart = self._pure and index and not exact
-            with (
-                replays[index](),  # the same dropout as the first time
-                _cut_after_each_layer(model.stack.blocks[index - 1]) if apart else nullcontext() as outputs,
-                auxiliary_losses(model) as extras,
-                self._computing(),
-            ):
-                output = stages[index](x)
-            if extras:
-                (sum(extras) / parts).backward(retain_graph=True)  # type: ignore[union-attr]
-            if outputs:
-                for layer in list(outputs):  # each is freed as it is used, since memory is the rule's point
-                    output = outputs.pop(layer)
-                    output.backward(error(f"{name}.{layer}").to(output.dtype))
-                del output
-            else:
-                output.backward(true_error if exact else error(name).to(output.dtype))
-                true_error = x.grad
-        return loss.detach()
-
-
-@contextmanager
-def _cut_after_each_layer(block: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Collect each linear layer's output and pass on a detached one, so no error can cross a layer."""
-    outputs: dict[str, Tensor] = {}
-
-    def cut(layer: str, module: nn.Module, given: Any, output: Tensor) -> Tensor:
-        outputs[layer] = output
-        return output.detach()
-
-    hooks = [
-        block.get_submodule(at).register_forward_hook(partial(cut, layer)) for layer, at in _LINEAR.items()
-    ]
-    try:
-        yield outputs
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def make_rule(model: Any, loss: Callable[[Any, Batch], Tensor], settings: Settings) -> Rule:
-    return Backprop(loss, settings) if settings.learning_rule == "backprop" else Blockwise(model, settings)
+def make_rule(model: Any, loss: Loss, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> Rule:
+    """A subclass of `Rule` takes the whole step over. Its constructor may ask for `model`."""
+    for hook in hooks("learning_rule", settings, loaded, model=model):
+        return hook.own if isinstance(hook.own, Rule) else Backprop(loss, settings, hook)
+    return Backprop(loss, settings)

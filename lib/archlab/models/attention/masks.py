@@ -16,7 +16,7 @@ class Mask:
     causal: bool = False
     padding: Tensor | None = None  # [B, S]
     custom: Tensor | None = None  # broadcasts against [B, H, T, S]
-    bias: Tensor | None = None  # added to the scores, by the softmax kernel alone
+    bias: Tensor | None = None  # added to the scores, by a kernel that `takes_bias`
 
     def __post_init__(self) -> None:
         for part in (self.padding, self.custom):

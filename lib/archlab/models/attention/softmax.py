@@ -10,6 +10,8 @@ from archlab.models.attention.masks import Mask
 class SoftmaxKernel(nn.Module):
     """softmax(q kᵀ / √Dh) v. A query with every key hidden gives zeros."""
 
+    takes_bias = True
+
     def __init__(self, dropout: float = 0.0) -> None:
         super().__init__()
         self.dropout = dropout

@@ -1,0 +1,25 @@
+import typing
+
+from .data.corpus import load_corpus as load_corpus
+from .diagnostics.audit import audit as audit
+from .errors import ArchlabError as ArchlabError
+from .errors import ArchlabWarning as ArchlabWarning
+from .models.parts.reusable import Attention as Attention
+from .models.parts.reusable import FeedForward as FeedForward
+from .runs.parsers import annotate as annotate
+from .runs.parsers import score_parser as score_parser
+from .runs.parsers import train_parser as train_parser
+from .runs.pretrained import load_pretrained as load_pretrained
+from .runs.register import register as register
+from .runs.run import list_runs as list_runs
+from .runs.run import load_run as load_run
+from .runs.settings import variants as variants
+from .runs.train import build as build
+from .runs.train import train as train
+from .studies.compare import compare as compare
+from .studies.statistics import judge as judge
+from .studies.sweeps import sweep as sweep
+
+__version__: str
+
+def __getattr__(name: str) -> typing.Any: ...

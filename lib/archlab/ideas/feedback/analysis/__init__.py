@@ -1,0 +1,1 @@
+"""Measurements, pictures and benchmarks. Training uses nothing here, so an edit retrains nothing."""

@@ -1,1 +1,0 @@
-"""Depth schemes: how blocks are composed into a [B, T, D] -> [B, T, D] map (one file each)."""

@@ -1,0 +1,1 @@
+"""Slots, and the parts that users write for them: how each is identified, built, started and called."""

@@ -1,0 +1,122 @@
+"""Users' classes and functions by fingerprint, with a copy that later edits cannot reach."""
+
+import io
+import marshal
+import pickle
+import re
+import sys
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from archlab.errors import ArchlabError
+from archlab.models.base_config import Part
+from archlab.models.parts.fingerprint import Fingerprint, is_cached_function
+from archlab.models.parts.slots import name_of
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_cached_function(value):  # pickle would look for it by name
+            return _cached, (value.__wrapped__,)
+        if isinstance(value, CodeType):  # with its file's name, so that an error can quote the line
+            return marshal.loads, (marshal.dumps(value),)
+        recipe = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(recipe, tuple):
+            # With its tracking id, loading a class would overwrite the live one and freeze its globals.
+            given = (None if isinstance(x, str) and re.fullmatch("[0-9a-f]{32}", x) else x for x in recipe[1])
+            return recipe[0], tuple(given), *recipe[2:]
+        return recipe
+
+
+def _cached(function: Any) -> Any:
+    return lru_cache(function)
+
+
+def _pickled(code: dict[str, Any], modules: set[str]) -> bytes:
+    buffer = io.BytesIO()
+    with ExitStack() as by_value:  # a worker may lack the user's modules, or hold older ones
+        for name in (modules & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        _Pickler(buffer).dump(code)
+    return buffer.getvalue()
+
+
+def changed(code: dict[str, Any]) -> bool:
+    """Whether anything here is no longer what its fingerprint stands for."""
+    return any(Fingerprint(part).digest != digest for digest, part in code.items())
+
+
+@dataclass(frozen=True)
+class Code:
+    """A variant's parts as they were when a run was asked for, by fingerprint.
+
+    They are copied together, so that they still share their classes and globals. Only `copy` travels to
+    workers, and it is never stored.
+    """
+
+    fingerprints: frozenset[str]
+    copy: bytes | None
+    fault: str  # why there is no copy
+    live: dict[str, Any] | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.fingerprints, self.copy, self.fault, None)
+
+    def load(self, fresh: bool = False) -> dict[str, Any]:
+        """The user's own objects while they are unchanged, and otherwise, or if `fresh`, a new copy."""
+        if self.live is not None and not (fresh and self.copy) and not changed(self.live):
+            return self.live
+        if self.copy is None:
+            raise ArchlabError(
+                f"{self.fault}; it can train only with workers=1, while nothing that it refers to changes"
+            )
+        return dict(pickle.loads(self.copy))
+
+
+KNOWN: dict[frozenset[str], Code] = {}
+
+
+def capture(*parts: Any) -> list[str]:
+    """Note these parts, and all that they refer to, as they are now. Returns their fingerprints."""
+    found = [Fingerprint(part) for part in parts]
+    live = {one.digest: part for one, part in zip(found, parts, strict=True)}
+    known, copy, fault = KNOWN.get(frozenset(live)), None, ""
+    if live and (known is None or known.live != live):
+        try:
+            copy = _pickled(live, {name for one in found for name in one.modules})
+        except Exception as error:
+            fault = f"{' or '.join(map(name_of, parts))} refers to something that cannot be copied ({error})"
+        KNOWN[frozenset(live)] = Code(frozenset(live), copy, fault, live)
+    return [one.digest for one in found]
+
+
+def code_of(parts: Collection[Part]) -> Code | None:
+    """The smallest captured set that holds all these parts."""
+    wanted = {part.code for part in parts}
+    return min((x for x in KNOWN.values() if wanted and wanted <= x.fingerprints), key=_size, default=None)
+
+
+def _size(code: Code) -> int:
+    return len(code.fingerprints)
+
+
+def load(needed: Collection[Part], others: Collection[Part] = (), fresh: bool = False) -> dict[str, Any]:
+    """The code of the `needed` parts, in one piece with that of the `others` if that is known too."""
+    if code := code_of([*needed, *others]) or code_of(needed):
+        return code.load(fresh)
+    loaded: dict[str, Any] = {}
+    for part in needed:  # these were never captured together
+        if not (code := code_of([part])):
+            raise ArchlabError(
+                f"this model needs the {part.kind} {part.name} as it was written then, and a run stores no "
+                "code; register that version, or pass layer= to load_run (--layer FILE.py:NAME)"
+            )
+        loaded = code.load(fresh) | loaded
+    return loaded

@@ -1,0 +1,123 @@
+"""The slots, and the one rule for a part's arguments. docs/your-own-idea.md has an example of each."""
+
+import copy
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+_PER_PASS = ("mask", "rotate", "bias", "shared")
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Slot:
+    built: tuple[str, ...] | None  # by position. None takes a plain function too, or a class with no sizes
+    called: tuple[str, ...] = ()  # by position
+    asks: tuple[str, ...] = ()  # what a call may also name
+    replaces: tuple[str, ...] = ()  # the slots that are inside this one
+    in_network: bool = True  # rather than in its training
+    by_layer: bool = False  # it can go in `layers`
+
+
+_HEADS, _WIDTH = ("n_heads", "head_dim"), ("d_model", "n_heads")
+_IN_BLOCK = ("kernel", "heads", "mixer", "feed_forward", "activation")
+SLOTS = {
+    "kernel": Slot(_HEADS, ("q", "k", "v", "mask"), _PER_PASS[1:], by_layer=True),
+    "mixer": Slot(_WIDTH, ("x",), _PER_PASS, ("kernel", "heads"), by_layer=True),
+    "feed_forward": Slot(("d_model", "d_ff"), ("x",), _PER_PASS, by_layer=True),
+    "activation": Slot(None, ("x",), _PER_PASS, by_layer=True),
+    "norm": Slot(("d_model",), ("x",), _PER_PASS, ("final_norm",), by_layer=True),
+    "positions": Slot(_HEADS, by_layer=True),
+    "block": Slot(_WIDTH, ("x",), _PER_PASS, _IN_BLOCK, by_layer=True),
+    "model": Slot(("vocab_size",), ("ids",), ("mask", "rotate", "shared"), (*_IN_BLOCK, "stack", "passes")),
+    "loss": Slot(None, ("logits", "targets"), ("hidden", "shared")),
+    "optimizer": Slot(("param_groups", "lr"), in_network=False),
+    "task": Slot(None, ("batch_size", "seq_len", "generator"), in_network=False),
+    # Hooks: the further slots that the built-in ideas need.
+    "heads": Slot(_WIDTH, ("heads", "x"), _PER_PASS, by_layer=True),
+    "common": Slot(_WIDTH),
+    "stack": Slot(("make_block", "n_layers"), ("x",), _PER_PASS),
+    "passes": Slot(("d_model",), ("stack", "x"), _PER_PASS),
+    "final_norm": Slot(("d_model",), ("x",), _PER_PASS),
+    "learning_rule": Slot(None, ("model", "loss"), ("batch", "step"), in_network=False),
+    "penalty": Slot(None, ("model",), ("step",), in_network=False),
+    "before_step": Slot(None, ("model",), ("step",), in_network=False),
+    "monitor": Slot(None, ("model",), ("step", "batch", "rule"), in_network=False),
+}
+NETWORK_SLOTS = tuple(name for name, slot in SLOTS.items() if slot.in_network)
+
+
+def name_of(part: Any) -> str:
+    return getattr(underlying(part), "__name__", None) or type(underlying(part)).__name__
+
+
+def underlying(part: Any) -> Any:
+    """The class or function inside any `functools.partial`."""
+    return underlying(part.func) if isinstance(part, partial) else part
+
+
+def parameters(function: Any) -> list[Parameter]:
+    """Empty for one of torch's compiled functions, and for a module with no `__init__` of its own."""
+    if isinstance(function, type) and inspect.getattr_static(function, "__init__").__qualname__ in (
+        "Module.__init__",
+        "object.__init__",
+    ):
+        return []
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (ValueError, TypeError):
+        return []
+
+
+def _is_called_directly(part: Any, slot: str) -> bool:
+    return SLOTS[slot].built is None and not isinstance(underlying(part), type)
+
+
+def positional(part: Any, slot: str) -> tuple[str, ...]:
+    """What the part gets by position: as many of the slot's sizes as it takes, or else `config`."""
+    if _is_called_directly(part, slot):
+        return SLOTS[slot].called
+    found, sizes = parameters(part), SLOTS[slot].built or ()
+    if sizes and found and found[0].name == "config":
+        return ("config",)
+    if any(one.kind == one.VAR_POSITIONAL for one in found):
+        return sizes
+    return sizes[: sum(one.kind in _POSITIONAL for one in found)]
+
+
+def named_arguments(part: Any, slot: str) -> dict[str, Parameter]:
+    """Those after the positional ones: its options, and the settings that it asks for."""
+    found = parameters(part)
+    taken = [one for one in found if one.kind in _POSITIONAL][: len(positional(part, slot))]
+    per_call = asked(part, slot) if _is_called_directly(part, slot) else ()
+    rest = (one for one in found if one not in taken and one.kind != one.VAR_POSITIONAL)
+    return {one.name: one for one in rest if one.name not in per_call}
+
+
+def unset_arguments(part: Any, slot: str, options: Collection[str]) -> list[str]:
+    """Those with no default and no option. Each takes the setting of that name."""
+    needed = (one for one in named_arguments(part, slot).values() if one.kind != one.VAR_KEYWORD)
+    return [one.name for one in needed if one.default is one.empty and one.name not in options]
+
+
+def asked(function: Any, slot: str) -> list[str]:
+    """What a `forward`, or a function, names of all that its slot offers on each call."""
+    wanted = (
+        x for x in parameters(function) if x.default is x.empty or x.default is None or x.name == "mask"
+    )
+    return [one.name for one in wanted if one.name in SLOTS[slot].asks]
+
+
+def construct(part: Any, slot: str, config: Any, options: Mapping[str, Any] = {}, **more: Any) -> Any:
+    """An instance of a class, or a function with its named arguments bound. `more` adds to the settings."""
+    derived = {"d_ff": config.ff_width, "head_dim": config.head_dim, "config": config, "settings": config}
+    known = config.model_dump() | derived | more
+    named = {name: known[name] for name in unset_arguments(part, slot, options)} | copy.deepcopy(
+        dict(options)
+    )
+    if _is_called_directly(part, slot):
+        return partial(part, **named)
+    return part(*(known[name] for name in positional(part, slot)), **named)

@@ -1,0 +1,166 @@
+"""A user's part inside a model: built by its slot's rule, checked on each call, and saved whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archlab.models.attention.masks import Mask
+from archlab.models.base_config import BaseConfig
+from archlab.models.parts import attributes
+from archlab.models.parts.blame import PartError, blamed, fault, line_of
+from archlab.models.parts.site import building, site_for
+from archlab.models.parts.slots import SLOTS, asked, construct
+from archlab.models.parts.start import UsualStart, deal, matrices
+from archlab.seeding import seeded
+
+_ATTRIBUTES = "attributes"  # in a state_dict, only where some have changed since the part was built
+
+
+class Enclosed(nn.Module):
+    """A module that looks after itself, even where a user's part holds it."""
+
+
+class UserPart(Enclosed):
+    """Holds the user's object as `own`. A subclass for each slot fits it into the model."""
+
+    _here: Tensor
+
+    def __init__(self, slot: str, config: BaseConfig, **more: Any) -> None:
+        super().__init__()
+        site, part = site_for(config), config.own(slot)
+        assert part is not None
+        self.part, self.config, self.place = part, config, site.next_place(slot)
+        self.forward_pass, self.vocab_size = site.forward_pass, site.vocab_size
+        self.auxiliary_loss: Tensor | None = None
+        self.calls = 0
+        self.register_buffer("_here", torch.empty(0), persistent=False)  # it moves with the model
+        more |= {"vocab_size": site.vocab_size, "layer_index": site.layer_index, "common": site.common}
+        # Its draws leave the rest of the model as its twin's starts. A kernel or mixer for all layers goes on
+        # from where the model's stream has got to, as its stored runs did.
+        with seeded(site.seed, "part", *self.place, libraries=True, keep_torch=part is config.layer):
+            code = site.code[part.code]
+            with building(site, config=config), self.blamed("cannot be built", code, "__init__"):
+                with UsualStart() as usual:
+                    self.own: Any = construct(code, slot, config, part.options, **more)
+                    for name, given in site.survey.lazy_inputs.get(self.place, {}).items():
+                        (lazy := self.own.get_submodule(name))._infer_parameters(lazy, *given)
+                if SLOTS[slot].built is not None and not isinstance(self.own, nn.Module):
+                    raise TypeError(f"it should give an nn.Module, not a {type(self.own).__name__}")
+            self._start(usual, site.survey.outputs.get(self.place, set()))
+        self.asks = asked(getattr(self.own, "forward", self.own), slot)
+        self._as_built = attributes.Snapshots().of_modules(self.theirs())
+
+    def theirs(self) -> Iterator[tuple[str, nn.Module]]:
+        """The modules that the user built, by name, without any other part that lies among them."""
+        inner: list[str] = []
+        for name, module in self.own.named_modules() if isinstance(self.own, nn.Module) else ():
+            if not name.startswith(tuple(inner)):
+                if isinstance(module, Enclosed):
+                    inner.append(f"{name}." if name else "")
+                else:
+                    yield name, module
+
+    def _start(self, usual: UsualStart, outputs: set[str]) -> None:
+        modules = dict(self.theirs())
+        found = matrices(modules.items(), tables=self.part.kind == "model")
+        self.kept = {name for name, x in found.items() if not (nn.parameter.is_lazy(x) or usual.untouched(x))}
+        ours = {name: x for name, x in found.items() if name not in self.kept and not nn.parameter.is_lazy(x)}
+        for name, weight in ours.items():
+            nn.init.normal_(weight, std=self.config.init_std)
+            if name in outputs and self.config.zero_init:
+                nn.init.zeros_(weight)
+        self._paired = [name for name in ours if not (name in outputs and self.config.zero_init)]
+        for layer in modules.values():
+            if isinstance(layer, nn.Linear) and usual.untouched(layer.bias):
+                nn.init.zeros_(layer.bias)
+
+    def pair_with_control(self, name: str, seed: int) -> None:
+        found = matrices(self.theirs(), tables=True)
+        weights = dict.fromkeys(found[key] for key in self._paired)  # a tied weight once
+        deal(weights, self.part.kind, name, self.config, self.vocab_size, seed)
+
+    def blamed(self, what: str, code: Any = None, method: str = "forward") -> Any:
+        return blamed(self.part.kind, self.part.name, what, code or self.own, method)
+
+    def fault(self, what: str, method: str = "forward", returning: bool = False) -> PartError:
+        return fault(self.part.kind, self.part.name, what, line_of(self.own, method, returning))
+
+    def offers(self, name: str, mask: Mask, like: Tensor) -> Any:
+        """The value of something that a call may ask for."""
+        if name == "mask":
+            self.forward_pass.dense_mask = mask.dense(like.shape[1], like.shape[1], like.device)
+            return self.forward_pass.dense_mask
+        return self.forward_pass.shared
+
+    def call(self, *given: Any, mask: Mask | None = None, **named: Any) -> Any:
+        """Call the user's object with what it asks for, and gather the auxiliary losses that it leaves."""
+        like = next(x for x in given if isinstance(x, Tensor))
+        mask, self.calls = mask or self.forward_pass.mask, self.calls + 1
+        wanted = {name: named[name] if name in named else self.offers(name, mask, like) for name in self.asks}
+        with self.blamed("fails"):
+            output = self.own(*given, **wanted)
+        losses = []
+        for _, module in self.theirs():
+            if (loss := vars(module).get("auxiliary_loss")) is not None:
+                if not isinstance(loss, Tensor | int | float) or torch.as_tensor(loss).numel() != 1:
+                    raise self.fault("should leave one number as its auxiliary_loss")
+                losses.append(torch.as_tensor(loss, device=like.device).reshape(()))
+                vars(module)["auxiliary_loss"] = losses[-1].detach()  # so that it is counted once
+        self.auxiliary_loss = torch.stack(losses).sum() if losses else None
+        return output
+
+    def shaped(self, output: Any, shape: Any, method: str = "forward") -> Tensor:
+        if not isinstance(output, Tensor) or output.shape != shape:
+            found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise self.fault(f"should return a tensor {list(shape)}, not {found},", method, returning=True)
+        return output
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"auxiliary_loss": None}  # a tensor in a graph cannot be copied
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """A tensor that training left in a plain attribute moves with the model."""
+        moved, take, device = super()._apply(fn, recurse), attributes.Snapshots().take, self._here.device
+        for path, module in self.theirs():
+            for name, value in vars(module).items():
+                elsewhere = isinstance(value, Tensor) and value.device != device
+                if elsewhere and not attributes.same(take(value), self._as_built.get(f"{path}:{name}")):
+                    vars(module)[name] = value.to(device)
+        return moved
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        now, before = attributes.Snapshots().of_modules(self.theirs()), self._as_built
+        if changed := {k: x for k, x in now.items() if k not in before or not attributes.same(x, before[k])}:
+            destination[prefix + _ATTRIBUTES] = attributes.to_tensor(changed)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        stored = state_dict.pop(prefix + _ATTRIBUTES, None)
+        device = self._here.device
+        if stored is not None or self.calls:
+            changed = {} if stored is None else attributes.from_tensor(stored)
+            attributes.Snapshots(device=device).into_modules(self._as_built | changed, self.theirs())
+        for path, module in self.theirs():  # a buffer may have been filled in, or have grown, during training
+            for name, buffer in module._buffers.items():
+                found = state_dict.get(".".join(filter(None, [f"{prefix}own", path, name])))
+                if found is not None and (buffer is None or buffer.shape != found.shape):
+                    module._buffers[name] = torch.empty_like(found, device=device)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def user_parts(model: nn.Module) -> list[UserPart]:
+    return [module for module in model.modules() if isinstance(module, UserPart)]
+
+
+@contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Put the parts' plain attributes back afterwards, so that measuring does not change training."""
+    modules = [(f"{i}.{name}", x) for i, part in enumerate(user_parts(model)) for name, x in part.theirs()]
+    snapshots = attributes.Snapshots()
+    before = snapshots.of_modules(modules)
+    try:
+        yield
+    finally:
+        snapshots.into_modules(before, modules)

@@ -1,0 +1,178 @@
+"""GPT-2 checkpoints, read into the one language model."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from archlab.data.tokenizers import BpeTokenizer, Tokenizer
+from archlab.errors import ArchlabError, unknown
+from archlab.files import user_path
+from archlab.models.config import KERNEL_SETTINGS
+from archlab.models.language_model import LanguageModel
+from archlab.models.norms import EPS
+from archlab.runs.settings import resolve
+from archlab.training import hardware
+
+Name = str | os.PathLike[str]
+
+_FREE = (*KERNEL_SETTINGS, "dropout", "attention_dropout", "seed", "device")
+_SHAPE = {"n_embd": "d_model", "n_head": "n_heads", "n_layer": "n_layers", "n_positions": "max_seq_len"}
+# A checkpoint's config.json may leave out whatever is as in the first GPT-2.
+_FIRST_GPT2 = {"n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
+_FIXED = {
+    "layer_norm_epsilon": EPS,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+}
+_ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "relu2": "relu2"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+_OUTSIDE = {"embedding": "wte", "positions": "wpe", "norm": "ln_f", "head": "lm_head"}
+_INSIDE = {
+    "attention_norm": "ln_1",
+    "attention.qkv": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "feed_forward_norm": "ln_2",
+    "feed_forward.up": "mlp.c_fc",
+    "feed_forward.out": "mlp.c_proj",
+}
+
+
+def load_pretrained(name: Name, **settings: Any) -> LanguageModel:
+    """A GPT-2 checkpoint, by its Hugging Face name or its folder, as `build`'s kind of module in eval mode.
+
+    `settings` may swap the kernel (`attention` and its options), and set dropout and `device`.
+    """
+    if stray := settings.keys() - set(_FREE):
+        raise ArchlabError(
+            f"a checkpoint's weights leave only these settings free: {', '.join(_FREE)}; not {min(stray)}"
+        )
+    config = _FIRST_GPT2 | _read_json(_file(name, "config.json"))
+    if (kind := config.get("model_type")) != "gpt2":
+        raise ArchlabError(f"{name} has model_type {kind!r}, and load_pretrained reads only 'gpt2'")
+    for key, value in _FIXED.items():
+        if config.get(key, value) != value:
+            raise ArchlabError(f"{name} has {key}={config[key]!r}, and archlab's model has only {value!r}")
+    if (activation := str(config.get("activation_function", "gelu_new"))) not in _ACTIVATIONS:
+        raise unknown("activation_function", activation, _ACTIVATIONS)
+    if not isinstance(size := config["vocab_size"], int) or size < 1:
+        raise ArchlabError(f"{name} has vocab_size={size!r}, which should be a positive whole number")
+    shape = {ours: config[theirs] for theirs, ours in _SHAPE.items()} | {"d_ff": config.get("n_inner")}
+    shape |= {"norm": "layer", "activation": _ACTIVATIONS[activation]}
+    read = resolve("classic", shape | {"tie_embeddings": config.get("tie_word_embeddings", True)} | settings)
+    device = hardware.pick_device(settings.get("device", "cpu"))
+    with hardware.within_memory(2 * hardware.memory_needed(read, size), torch.device("cpu")):
+        stored, model = _weights(name), LanguageModel(read.model, size, read.seed)
+        for ours, weight in model.named_parameters():
+            if ".kernel." in ours:
+                raise ArchlabError(
+                    f"a checkpoint has no weights for attention={read.attention!r}, which has some"
+                )
+            theirs, transposed = _their_name(ours)
+            if theirs not in stored:
+                raise ArchlabError(f"the weights of {name} lack {theirs}")
+            found = stored.pop(theirs).t() if transposed else stored.pop(theirs)
+            if found.shape != weight.shape:
+                raise ArchlabError(f"{theirs} of {name} does not have the shape that its config.json gives")
+            weight.detach().copy_(found)
+        if extra := [key for key in stored if key.startswith(f"h.{read.n_layers}.")]:
+            raise ArchlabError(
+                f"{name} has {extra[0]}, beyond the n_layer={read.n_layers} of its config.json"
+            )
+        return model.to(device).eval()
+
+
+def pretrained_tokenizer(name: Name) -> Tokenizer:
+    """The checkpoint's own tokenizer: `.encode(text)` and `.decode(ids)`."""
+    state = _read_json(path := _file(name, "tokenizer.json"))
+    try:
+        return BpeTokenizer(state)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise ArchlabError(f"{path} is not a tokenizer: {error}") from None
+
+
+def _their_name(ours: str) -> tuple[str, bool]:
+    """And whether it is stored transposed, as the matrices inside GPT-2's blocks are."""
+    module, _, part = ours.rpartition(".")
+    if module in _OUTSIDE:
+        return f"{_OUTSIDE[module]}.{part}", False
+    index, layer = module.removeprefix("stack.blocks.").split(".", 1)
+    return f"h.{index}.{_INSIDE[layer]}.{part}", part == "weight" and "." in layer
+
+
+def _weights(name: Name) -> dict[str, Tensor]:
+    first = _file(name, "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    paths = [first]
+    weights: dict[str, Tensor] = {}
+    if first.suffix == ".json":
+        shards = _read_json(first).get("weight_map", {}).values()
+        paths = [_file(name, shard) for shard in sorted(set(shards))]
+    for path in paths:
+        try:
+            if path.suffix == ".bin":  # weights_only reads tensors and runs no code
+                weights |= torch.load(path, "cpu", weights_only=True)
+            else:
+                weights |= safetensors.torch.load_file(path)
+        except (
+            safetensors.SafetensorError,
+            pickle.UnpicklingError,
+            RuntimeError,
+            EOFError,
+            OSError,
+            TypeError,
+        ):
+            raise ArchlabError(f"{path} is not a whole file of tensors; fetch or save it again") from None
+    return {key.removeprefix("transformer."): value for key, value in weights.items()}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ArchlabError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ArchlabError(f"{path} should hold a JSON object")
+    return content
+
+
+def _file(name: Name, *choices: str) -> Path:
+    """The first of these files that the checkpoint has."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArchlabError(f"a checkpoint is a Hugging Face name or a folder, not a {type(name).__name__}")
+    folder = user_path(name)
+    if folder.is_dir():
+        found = (folder / choice for choice in choices if (folder / choice).is_file())
+    elif folder.exists():
+        raise ArchlabError(f"{name} is a file; give the folder that holds config.json and the weights")
+    elif isinstance(name, str) and not name.startswith((".", "~")) and not folder.is_absolute():
+        found = (path for choice in choices if (path := _download(name, choice)))
+    else:
+        raise ArchlabError(f"there is no folder {name}")
+    if path := next(found, None):
+        return path
+    raise ArchlabError(f"{name} has no {' or '.join(choices)}")
+
+
+def _download(name: str, file: str) -> Path | None:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ArchlabError(
+            "loading by name needs the `pretrained` extra: pip install '.[pretrained]'"
+        ) from None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:  # its errors come from several HTTP libraries
+        if isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError):
+            return None
+        reason = str(error).strip().partition("\n")[0][:160]
+        raise ArchlabError(
+            f"{name!r} is not a folder, and fetching its {file} from Hugging Face failed: {reason}"
+        ) from None

@@ -1,0 +1,148 @@
+"""A variant before it is given a size: built-in settings, changes to them, and the user's own parts."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from archlab.errors import ArchlabError, unknown
+from archlab.models.base_config import BY_LAYER
+from archlab.models.parts.code import capture
+from archlab.models.parts.slots import SLOTS, name_of, underlying
+from archlab.runs import own_parts
+from archlab.runs.part_files import part_in_file
+from archlab.runs.recipes import FOR_MIXERS
+from archlab.runs.variants import VARIANTS
+
+
+def _is_part(value: Any) -> bool:
+    return callable(value) or (isinstance(value, str) and ".py:" in value)
+
+
+def _checked(slot: str, given: Any) -> Any:
+    part = part_in_file(given) if isinstance(given, str) and ".py:" in given else given
+    own_parts.check(slot, part)
+    return part
+
+
+def _read_layers(given: Any) -> tuple[dict[str, Any], ...]:
+    if not isinstance(given, list | tuple) or not given or not all(isinstance(x, Mapping) for x in given):
+        raise ArchlabError(f"layers={given!r}: should be a list of dicts, such as [{{'mixer': Mine}}, {{}}]")
+    known = {*BY_LAYER, *(name for name, slot in SLOTS.items() if slot.by_layer)}
+    entries: list[dict[str, Any]] = [{} for _ in given]
+    for entry, choices in zip(entries, given, strict=True):
+        for name, choice in choices.items():
+            if name not in known:
+                raise unknown("slot in layers:", name, known)
+            named = name not in SLOTS or (
+                name in BY_LAYER and isinstance(choice, str) and not _is_part(choice)
+            )
+            if named and not isinstance(choice, str):
+                raise ArchlabError(f"{name} in layers names a built-in choice; yours goes in kernel or mixer")
+            entry[name] = choice if named else _checked(name, choice)
+        if hasattr(underlying(entry.get("positions")), "embed"):
+            raise ArchlabError(
+                f"{name_of(entry['positions'])}.embed acts before all layers, not in one of them"
+            )
+    return tuple(entries)
+
+
+def recorded_parts(values: Mapping[str, Any]) -> list[Any]:
+    """The parts in a run's own settings, which are plain data."""
+    layers = values.get("layers")
+    groups = [
+        {"layer": values.get("layer")},
+        values.get("parts"),
+        *(layers if isinstance(layers, list) else ()),
+    ]
+    chosen = (x for group in groups if isinstance(group, Mapping) for x in group.values())
+    return [x for x in chosen if isinstance(x, Mapping) and {"kind", "name", "code", "options"} <= x.keys()]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    base: str
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    parts: Mapping[str, Any] = field(default_factory=dict)  # classes and functions, by slot
+    layers: Sequence[Mapping[str, Any]] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # each goes to every part that takes it
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return VARIANTS[self.base] | dict(self.changes)
+
+    def filled(self) -> Iterator[tuple[str, Any]]:
+        """Each slot that has a user's part, and that part."""
+        return ((slot, x) for entry in (self.parts, *self.layers) for slot, x in entry.items() if callable(x))
+
+    @property
+    def has_idea(self) -> bool:
+        """Of the user's own. A task is what an idea is tried on."""
+        return bool(self.layers or self.parts.keys() - {"task"})
+
+    def without_idea(self) -> "Recipe":
+        plain = replace(self, parts={slot: x for slot, x in self.parts.items() if slot == "task"}, layers=())
+        options = self.options.items()
+        return replace(plain, options={k: x for k, x in options if replace(plain, options={}).takes(k)})
+
+    def arguments(self) -> dict[str, Any]:
+        return {k: x for slot, part in self.filled() for k, x in own_parts.option_names(slot, part).items()}
+
+    def takes(self, name: str, settings: Collection[str] = ()) -> bool:
+        """Whether `name` is an option of one of the parts."""
+        return name in self.options or any(own_parts.takes(*pair, name, settings) for pair in self.filled())
+
+    def _with_part(self, slot: str, given: Any) -> "Recipe":
+        part, base, changes = _checked(slot, given), self.base, self.changes
+        displaced = ("kernel", "mixer") if slot in ("kernel", "mixer") else (slot,)
+        kept = replace(self, parts={k: x for k, x in self.parts.items() if k not in displaced}, options={})
+        if slot in ("mixer", "block") and not own_parts.is_positioned(slot, part) and base != "mixer-twin":
+            base, changes = (
+                ("mixer-twin", changes) if base == "baseline" else (base, {**FOR_MIXERS, **changes})
+            )
+        options = {name: value for name, value in self.options.items() if kept.takes(name)}
+        return Recipe(base, changes, {**kept.parts, slot: part}, self.layers, options)
+
+    def taking(
+        self, keywords: Mapping[str, Any], settings: Collection[str]
+    ) -> tuple["Recipe", dict[str, Any]]:
+        """This recipe with the parts and `layers` among the keywords, and the other keywords."""
+        made, rest = self, dict(keywords)
+        if all(_is_part(rest.get(slot)) for slot in ("kernel", "mixer")):
+            raise ArchlabError(
+                "a mixer replaces the whole attention layer, so give a kernel or a mixer, not both"
+            )
+        for slot in (slot for slot in SLOTS if slot in rest):
+            # What a part's constructor names is still its option, even if a slot has that name.
+            if callable(rest[slot]) or (_is_part(rest[slot]) and not made.takes(slot)):
+                made = made._with_part(slot, rest.pop(slot))
+        for slot in rest.keys() & SLOTS.keys() - {*settings}:
+            if not made.takes(slot) and (given := rest.pop(slot)) is not None:
+                own_parts.check(slot, given)
+        if rest.get("layers") is not None and not recorded_parts({"layers": rest["layers"]}):
+            listed = isinstance(rest["layers"], list | tuple) and all(
+                isinstance(x, Mapping) for x in rest["layers"]
+            )
+            if "layers" not in made.arguments() and (listed or not made.takes("layers")):
+                made = replace(made, layers=_read_layers(rest.pop("layers")))
+        return made, rest
+
+    def recorded(self, options: Mapping[str, Any], settings: Collection[str]) -> dict[str, Any]:
+        """The settings that stand for the parts, with their code as it is now."""
+        filled, options = list(self.filled()), {**self.options, **options}
+        codes = dict(
+            zip((id(part) for _, part in filled), capture(*(part for _, part in filled)), strict=True)
+        )
+
+        def described(entry: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                slot: own_parts.record(slot, x, codes[id(x)], options, settings) if callable(x) else x
+                for slot, x in entry.items()
+            }
+
+        parts, values = described(self.parts), {}
+        for slot in ("kernel", "mixer"):  # stored runs have these under `layer`
+            if slot in parts and not parts[slot]["positioned"]:
+                values["layer"] = parts.pop(slot)
+        values |= {"parts": parts} if parts else {}
+        values |= {"layers": [*map(described, self.layers)]} if self.layers else {}
+        return values | ({"task": "own"} if "task" in parts else {})

@@ -1,0 +1,38 @@
+"""Adding a variant of one's own."""
+
+from dataclasses import replace
+from typing import Any
+
+from archlab.errors import ArchlabError
+from archlab.runs.own_parts import option_names
+from archlab.runs.registry import REGISTERED, TWIN, recipe
+from archlab.runs.settings import Settings, settings_of, split_options, with_parts
+from archlab.runs.variants import VARIANTS
+
+
+def register(name: str, *, base: str = "baseline", **keywords: Any) -> None:
+    """Name a variant: `base`, with parts of your own, other settings, or both. A name can be used again.
+
+        archlab.register("swiglu", feed_forward=SwiGLU)
+        archlab.register("hybrid", layers=[{"mixer": DeltaNet}] * 3 + [{}])
+
+    The slots are kernel, mixer, feed_forward, activation, norm, positions, block, model, optimizer, loss and
+    task. Keywords that a part takes are its options, and the rest are settings. See docs/your-own-idea.md.
+    """
+    if not isinstance(name, str) or not name.strip() or ".py:" in name:
+        raise ArchlabError(f"register takes a name first, such as 'mine', not {name!r}")
+    if name in VARIANTS or name.endswith(TWIN):
+        raise ArchlabError(f"{name!r} is kept for a built-in variant or a twin; choose another name")
+    made, keywords = with_parts(recipe(base), keywords)
+    # Here, a name that is both a part's argument and a setting is the argument, if it is optional.
+    arguments = {
+        key
+        for slot, part in made.filled()
+        for key, one in option_names(slot, part).items()
+        if slot in ("kernel", "mixer") or one.default is not one.empty or key not in Settings.model_fields
+    }
+    declared = {key: keywords.pop(key) for key in sorted(arguments & keywords.keys() - {"options"})}
+    changes, options = split_options(name, made, keywords)
+    made = replace(made, changes={**made.changes, **changes}, options={**made.options, **declared, **options})
+    settings_of(name, made, {})
+    REGISTERED[name] = made

@@ -1,0 +1,101 @@
+"""What a variant's name stands for: a built-in one, one that was registered, or something in a file."""
+
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from archlab.errors import ArchlabError, unknown, warn
+from archlab.models.parts.code import capture
+from archlab.models.parts.fingerprint import Fingerprint
+from archlab.models.parts.slots import SLOTS
+from archlab.runs.own_parts import guess_slot
+from archlab.runs.part_files import module_in_file, part_in_file
+from archlab.runs.recipe import Recipe
+from archlab.runs.variants import TWINS, VARIANTS
+
+TWIN = "-twin"
+REGISTERED: dict[str, Recipe] = {}
+
+
+def names() -> list[str]:
+    return [*VARIANTS, *REGISTERED]
+
+
+def is_variant(name: str) -> bool:
+    own = REGISTERED.get(name.removesuffix(TWIN))
+    return name in names() or ".py:" in name or bool(own and own.has_idea)
+
+
+def recipe(name: Any) -> Recipe:
+    if not isinstance(name, str) or not is_variant(name):
+        if str(name).endswith(".py"):
+            raise ArchlabError(f"name a class in that file too, as in {name}:MyKernel")
+        raise unknown("variant", name, names())
+    if name in names():
+        _warn_if_redefined(name)
+        return REGISTERED.get(name) or Recipe(name)
+    return recipe(name.removesuffix(TWIN)).without_idea() if name.endswith(TWIN) else _in_file(name)
+
+
+def _registered_as(file: str, name: str) -> Recipe | None:
+    """By a file as it runs. It keeps its own list, since another file may use the same names."""
+    before, module = dict(REGISTERED), module_in_file(file)
+    new = {key: found for key, found in REGISTERED.items() if before.get(key) is not found}
+    own: dict[str, Recipe] = vars(module).setdefault("__registered__", new)
+    return None if isinstance(vars(module).get(name), type) else own.get(name)
+
+
+def _in_file(reference: str) -> Recipe:
+    """`SLOT=FILE.py:Name`, a name that the file registers, or a part whose signature shows its slot."""
+    slot, _, rest = reference.partition("=")
+    if (slot := slot.replace("-", "_")) in SLOTS:
+        return Recipe("baseline").taking({slot: rest}, ())[0]
+    file, _, name = reference.rpartition(":")
+    if registered := _registered_as(file, name):
+        return registered
+    slot, sure = guess_slot(part := part_in_file(reference, REGISTERED))
+    if not slot:
+        raise ArchlabError(
+            f"{reference} has neither a kernel's forward(self, q, k, v, mask) nor another slot's signs; "
+            f"say which slot it fills, as in norm={reference}"
+        )
+    if not sure:
+        warn(f"{name} is taken for a mixer; to say otherwise, write the slot first, as in block={reference}")
+    return Recipe("baseline").taking({slot: part}, ())[0]
+
+
+def parts_in_file(reference: str) -> list[Any]:
+    """The part that `FILE.py:Name` names, or all those of a variant that the file registers."""
+    file, _, name = re.sub(f"^({'|'.join(SLOTS)})=", "", reference).rpartition(":")
+    found = _registered_as(file, name)
+    return [part for _, part in found.filled()] if found else [part_in_file(f"{file}:{name}")]
+
+
+def _warn_if_redefined(name: str) -> None:
+    in_use = [part for found in REGISTERED.values() for _, part in found.filled()]
+    for _, old in REGISTERED[name].filled() if name in REGISTERED else ():
+        home = sys.modules.get(getattr(old, "__module__", ""))
+        new = getattr(home, getattr(old, "__qualname__", ""), old)
+        if type(new) is type(old) and all(new is not part for part in in_use):
+            with suppress(ArchlabError):
+                if Fingerprint(new).digest != Fingerprint(old).digest:
+                    warn(
+                        f"{old.__name__} was edited after {name!r} was registered; "
+                        "register it again to use that"
+                    )
+
+
+def twin(name: Any) -> str | None:
+    """The plain model that differs from a variant only by its idea."""
+    found = recipe(name)
+    if not found.has_idea:
+        return TWINS.get(found.base)
+    return found.base if found.without_idea() == Recipe(found.base) else name + TWIN
+
+
+def capture_all() -> None:
+    """Note each registered part as it is now, since a stored run may be waiting for that code."""
+    for found in REGISTERED.values():
+        with suppress(ArchlabError):
+            capture(*(part for _, part in found.filled()))

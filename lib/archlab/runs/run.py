@@ -1,0 +1,283 @@
+"""Reading stored runs."""
+
+import math
+import os
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+from torch import Tensor, nn
+
+from archlab import moved
+from archlab.data.corpus import Corpus
+from archlab.data.sources import SPLITS
+from archlab.data.tokenizers import Tokenizer
+from archlab.errors import ArchlabError, warn
+from archlab.files import json_hash, runs_dir, user_path
+from archlab.models.generation import Sampling, continue_text
+from archlab.models.language_model import make_language_model
+from archlab.models.parts.code import capture
+from archlab.models.parts.slots import SLOTS, name_of
+from archlab.runs import registry, store
+from archlab.runs.recipe import recorded_parts
+from archlab.runs.settings import Settings, describe
+from archlab.seeding import seeded
+from archlab.tasks.own import Numbers
+from archlab.tasks.parsing.lexicon import Lexicon
+from archlab.tasks.selection import Data, load_data, make_parser, make_task
+from archlab.training.config import READ_AHEAD
+from archlab.training.hardware import pick_device, within_memory
+
+_SCORES = ("loss", "perplexity", "bits_per_byte")
+_LONGEST = 1 << 16
+
+
+def score_name(split: str, length: int | None) -> str:
+    return split if length is None else f"{split}@{length}"
+
+
+def check_length(length: Any, settings: Settings, data: Data) -> None:
+    """Refuse a length at which these settings cannot be scored."""
+    if isinstance(length, bool) or not hasattr(length, "__index__") or not 1 <= length <= _LONGEST:
+        raise ArchlabError(
+            f"a length to score at should be a whole number from 1 to {_LONGEST:,}, not {length!r}"
+        )
+    if settings.task in READ_AHEAD:
+        raise ArchlabError(f"task={settings.task!r} has no windows, so it cannot be scored at another length")
+    if (
+        settings.positions == "learned"
+        and not (settings.own("positions") or settings.own("model"))
+        and length > settings.max_seq_len
+    ):
+        raise ArchlabError(
+            f"learned positions end at max_seq_len={settings.max_seq_len}, so nothing longer can be scored; "
+            "set positions='sinusoidal'"
+        )
+    if settings.task == "recall" and length < 3 * settings.recall_pairs:
+        raise ArchlabError(f"{settings.recall_pairs} pairs and their queries do not fit in {length} tokens")
+    if isinstance(data, Corpus) and length >= (held := min(data.counts(s)["tokens"] for s in SPLITS)):
+        raise ArchlabError(
+            f"a split of {data.name} has only {held:,} tokens, too few for a window of {length:,}"
+        )
+
+
+class Run:
+    """A stored run. Weights, history and tokenizer are read when first asked for."""
+
+    def __init__(self, path: Path, record: dict[str, Any], given: Sequence[Any] = ()) -> None:
+        self._given = given
+        self.path, self._record, self._folder = path, record, store.RunFolder(path)
+        self.id: str = record["id"]
+        self.variant: str = record["variant"]
+        self.status: str = record["status"]  # finished, diverged or unfinished
+        self.step: int = record["step"]
+        self.corpus: str = record["corpus"]["name"]
+        self.corpus_hash: str = record["corpus"]["hash"]
+        self.versions: dict[str, Any] = dict(record["versions"])
+        self.settings: dict[str, Any] = dict(record["settings"])
+        self.hardware: dict[str, Any] = dict(record["hardware"])
+        self.parameters: int = record.get("parameters", 0)
+        self.flops_per_token: int = record.get("flops_per_token", 0)
+        self.train_seconds: float = record.get("train_seconds", 0.0)
+        self.problem: str | None = record.get("problem")  # why it diverged
+        scores = record.get("scores", {}).get("valid", {})
+        self.val_loss, self.perplexity, self.bits_per_byte = (scores.get(name, math.nan) for name in _SCORES)
+
+    def _checkpoint(self) -> tuple[store.State, list[dict[str, float]]] | None:
+        checkpoint = self._folder.load_checkpoint()
+        if checkpoint is None and (record := self._folder.complete()):
+            self._record = record  # it has ended since it was opened
+        return checkpoint
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """One row a step: step, loss, lr, grad_norm, seconds, and val_loss where it was estimated."""
+        checkpoint = self._checkpoint() if self.status == "unfinished" else None
+        rows = checkpoint[1] if checkpoint else []
+        if self._record["status"] != "unfinished":
+            rows = store.parse_history(self._folder.checked(store.HISTORY, self._record).read_bytes())
+        usual = pd.DataFrame(columns=["step", "loss", "lr", "grad_norm", "seconds"])
+        return pd.DataFrame(rows) if rows else usual
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A `Tokenizer`, or a parser's `Lexicon`."""
+        kind: Any = {"parse": Lexicon, "own": Numbers}.get(self.settings.get("task", ""), Tokenizer)
+        return kind.from_json(self._folder.checked(store.TOKENIZER, self._record).read_bytes())
+
+    def read_settings(self) -> Settings:
+        """A run lists every idea's settings. Its id shows whether it used those of a removed idea."""
+        settings = Settings.read({k: x for k, x in self.settings.items() if k in Settings.model_fields})
+        versions = {name: value for name, value in self.versions.items() if name != "archlab"}
+        if (gone := self.settings.keys() - Settings.model_fields.keys()) and not json_hash(
+            [settings.identity(), self.corpus_hash, versions]
+        ).startswith(self.id):
+            raise ArchlabError(
+                f"run {self.id} needs an idea that is not installed, with settings such as {min(gone)}"
+            )
+        return settings
+
+    def _with_given_code(self, settings: Settings) -> Settings:
+        """Each of the given classes stands for the stored part of its name, or for the only one."""
+        values, codes = settings.model_dump(), capture(*self._given)
+        stored = [part for part in recorded_parts(values) if SLOTS[part["kind"]].in_network]
+        for given, code in zip(self._given, codes, strict=True):
+            named = [part for part in stored if part["name"] == name_of(given)]
+            only = len({part["name"] for part in stored}) == len(self._given) == 1
+            for part in named or stored * only:
+                if part["code"] != code:
+                    warn(
+                        f"run {self.id} was trained with other code, or under another Python, "
+                        f"than {name_of(given)}"
+                    )
+                part["code"] = code
+        return Settings.read(values)
+
+    @cached_property
+    def model(self) -> Any:
+        """On the CPU, in eval mode. Of an unfinished run, the latest checkpoint."""
+        settings, size = self.read_settings(), self._record["corpus"]["vocab_size"]
+        if settings.user_parts():
+            registry.capture_all()
+            settings = self._with_given_code(settings) if self._given else settings
+        parses = settings.task == "parse"
+        model = make_parser(self.tokenizer, settings) if parses else make_language_model(settings.model, size)
+        checkpoint = self._checkpoint() if self.status == "unfinished" else None
+        if checkpoint:
+            model.load_state_dict(checkpoint[0]["model"])
+        elif self._record["status"] == "unfinished":
+            raise ArchlabError(
+                f"run {self.id} has saved no weights yet; train the same settings to resume it"
+            )
+        else:
+            path = self._folder.checked(store.WEIGHTS, self._record)
+            try:
+                safetensors.torch.load_model(model, path)
+            except RuntimeError as error:
+                if not self._given:
+                    raise
+                raise ArchlabError(
+                    f"the weights of run {self.id} do not fit {' and '.join(map(name_of, self._given))}"
+                ) from error
+        return model.eval()
+
+    @cached_property
+    def rule_state(self) -> dict[str, Tensor]:
+        """The learning rule's own tensors, by name. Empty where it has none."""
+        if self.status == "unfinished" and (checkpoint := self._checkpoint()):
+            return checkpoint[0].get(moved.RULE_STATE, {})
+        if store.RULE not in self._record["sha256"]:
+            return {}
+        return safetensors.torch.load_file(self._folder.checked(store.RULE, self._record))
+
+    def generate(
+        self, prompt: str = "", max_new_tokens: int = 200, *, stop: str | Sequence[str] = (), **sampling: Any
+    ) -> str:
+        """The prompt and its continuation, cut before the first `stop` string.
+
+        `sampling` is any of temperature (0 is greedy), top_k, top_p, seed and cache.
+        """
+        if self.settings.get("task") == "parse":
+            raise ArchlabError(
+                f"run {self.id} is a parser and writes no text; it can annotate a CoNLL-U file"
+            )
+        options = Sampling.read({"max_new_tokens": max_new_tokens, **sampling})
+        if isinstance(prompt, str):
+            prompt = unicodedata.normalize("NFC", prompt)  # as corpora are read
+        return prompt + continue_text(self.model, self.tokenizer, prompt, options, stop)
+
+    def evaluate(
+        self,
+        split: str = "valid",
+        corpus: str | os.PathLike[str] | Data | None = None,
+        *,
+        length: int | None = None,
+    ) -> dict[str, float]:
+        """loss, perplexity, bits_per_byte and tokens over a whole split. Worked out once, then stored.
+
+        Pass `corpus` if the run's files have moved since it was trained, and `length` to score in windows of
+        another length than it was trained on.
+        """
+        split = score_name(split, length)
+        if self.status != "finished":
+            raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
+        if not self.has_score(split):
+            settings, stored = self.read_settings(), self._record["corpus"]
+            if not isinstance(corpus, Data):
+                corpus = load_data(corpus or stored["origin"], settings)
+            if corpus.hash != stored["hash"]:
+                raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
+            part, _, window = split.partition("@")
+            if window:
+                length = int(window) if length is None and window.isdecimal() else length
+                check_length(length, settings, corpus)
+                settings = settings.model_copy(update={"max_seq_len": length})
+            model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model
+            device = pick_device("cpu" if settings.device == "cpu" else "auto")
+            with within_memory(0, device), seeded(settings.seed, "scoring", device=device, libraries=True):
+                measured = make_task(corpus, settings).score(model.to(device), part)
+            scores = {name: value if math.isfinite(value) else None for name, value in measured.items()}
+            with self._folder.lock():
+                self._record = self._folder.record() or self._record
+                self._record["scores"][split] = scores
+                self._folder.write_record(self._record)
+        return {name: math.nan if x is None else x for name, x in self._record["scores"][split].items()}
+
+    def has_score(self, split: str) -> bool:
+        return split in self._record.get("scores", {})
+
+    def summary(self) -> dict[str, Any]:
+        """One row of `list_runs`."""
+        names = ["id", "variant", "corpus", "status", "step", "val_loss", "perplexity", "bits_per_byte"]
+        names += ["parameters", "flops_per_token", "train_seconds"]
+        return {name: getattr(self, name) for name in names} | {
+            "changes": describe(self.variant, self.settings),
+            "created": self._record.get("created", ""),
+        }
+
+    def __repr__(self) -> str:
+        outcome = f"validation loss {self.val_loss:.3f}" if self.status == "finished" else self.status
+        return f"Run({self.id}: {self.variant} on {self.corpus}, step {self.step}, {outcome})"
+
+
+setattr(Run, moved.RULE_STATE, property(lambda run: run.rule_state))
+
+
+def _stored_ids() -> list[str]:
+    folders = (path.parent.name for path in runs_dir().glob(f"*/{store.RECORD}"))
+    return sorted(filter(store.RUN_ID.fullmatch, folders))
+
+
+def load_run(run_id: str | os.PathLike[str], *, layer: Any = None) -> Run:
+    """Open a run by its id, the start of its id, or the path of its folder.
+
+    `layer` is your part, or a list of your parts, if the code that trained the run is not registered.
+    """
+    given = [] if layer is None else [*layer] if isinstance(layer, list | tuple) else [layer]
+    if stray := [part for part in given if isinstance(part, nn.Module) or not callable(part)]:
+        raise ArchlabError(f"layer= takes your part's class or function, not a {type(stray[0]).__name__}")
+    matches = [stored for stored in _stored_ids() if isinstance(run_id, str) and stored.startswith(run_id)]
+    if len(matches) > 1:
+        raise ArchlabError(f"{len(matches)} runs have ids that start with {run_id!r}; give more of the id")
+    path = runs_dir() / matches[0] if matches else user_path(run_id).absolute()
+    record = store.RunFolder(path).record() if path.is_dir() else None
+    if record is None:
+        raise ArchlabError(f"no run {str(run_id)!r} in {runs_dir()}; `archlab runs` lists them")
+    return Run(path, record, given)
+
+
+def list_runs() -> pd.DataFrame:
+    """One row for each stored run, oldest first. An unreadable one is reported and passed over."""
+    rows = []
+    for run_id in _stored_ids():
+        try:
+            rows.append(load_run(runs_dir() / run_id).summary())
+        except ArchlabError as error:
+            warn(str(error))
+    if not rows:
+        return pd.DataFrame(columns=["id", "variant", "corpus", "status", "changes", "created"])
+    return pd.DataFrame(rows).sort_values("created", kind="stable", ignore_index=True)

@@ -1,0 +1,220 @@
+"""A run's folder on disk. docs/run-format.md describes every file; keep the two in step."""
+
+import hashlib
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from archlab import moved
+from archlab.errors import ArchlabError, warn
+from archlab.files import drafting, file_hash, write_atomically, writing_to
+from archlab.training.loop import Row
+
+FORMAT = 1
+RECORD, TOKENIZER, WEIGHTS, HISTORY = "run.json", "tokenizer.json", "weights.safetensors", "history.jsonl"
+RULE = f"{moved.RULE_STATE}.safetensors"  # only where the learning rule has matrices
+CHECKPOINTS = ("checkpoint.safetensors", "checkpoint.previous.safetensors")
+RUN_ID = re.compile("[0-9a-f]{16}")
+_RECORD_KEYS = {"id", "variant", "settings", "corpus", "versions", "hardware", "status", "step", "sha256"}
+
+State = dict[str, dict[str, Tensor]]
+
+
+class DamagedError(ArchlabError):
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(f"{path} is damaged ({fault}); train the same settings again to rebuild it")
+        self.path, self.fault = path, fault
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.fault)
+
+
+class RunFolder:
+    """`run.json` is written last and holds the other files' checksums, so it decides what counts."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the only writer. The system frees the lock if this process dies."""
+        lock = FileLock(self.path / ".lock")
+        with writing_to(self.path):
+            try:
+                lock.acquire(timeout=5)
+            except Timeout:
+                warn(f"another process is working on run {self.path.name}; waiting for it")
+                lock.acquire()
+        try:
+            for leftover in self.path.glob(".*tmp*"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def record(self) -> dict[str, Any] | None:
+        path = self.path / RECORD
+        try:
+            record: dict[str, Any] = json.loads(path.read_bytes())
+            if record["format"] > FORMAT:
+                raise ArchlabError(
+                    f"{path} has run format {record['format']} and this archlab reads up to {FORMAT}; upgrade"
+                )
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError):
+            raise DamagedError(path, "it is not a readable run record") from None
+        if missing := _RECORD_KEYS - record.keys():
+            raise DamagedError(path, f"it has no {min(missing)!r}")
+        return record
+
+    def write_record(self, record: dict[str, Any], files: Mapping[str, bytes] = {}) -> None:
+        for name, content in files.items():
+            write_atomically(self.path / name, content)
+            record["sha256"][name] = hashlib.sha256(content).hexdigest()
+        write_atomically(self.path / RECORD, json.dumps(record, indent=1, allow_nan=False).encode())
+
+    def checked(self, name: str, record: dict[str, Any]) -> Path:
+        path = self.path / name
+        if not path.is_file():
+            raise DamagedError(path, "it is missing")
+        if file_hash(path) != record["sha256"].get(name):
+            raise DamagedError(path, "its checksum does not match")
+        return path
+
+    def complete(self) -> dict[str, Any] | None:
+        """The record of a run that has ended and whose files are all sound."""
+        record = self.record()
+        if record is None or record["status"] == "unfinished":
+            return None
+        for name in (TOKENIZER, WEIGHTS, HISTORY, *({RULE} & record["sha256"].keys())):
+            self.checked(name, record)
+        return record
+
+    def set_aside(self, damage: DamagedError, then: str) -> None:
+        """Keep a damaged file under another name: it may be the only copy of something."""
+        kept = ""
+        if damage.path.exists():
+            name = f"{damage.path.name}.damaged-{file_hash(damage.path)[:8]}"
+            damage.path.replace(self.path / name)
+            kept = f" and was kept as {name}"
+        warn(f"{damage.path.name} of run {self.path.name} is damaged ({damage.fault}){kept}; {then}")
+
+    def save_checkpoint(self, state: State, history: list[Row]) -> None:
+        tensors = {
+            f"{part}:{name}": value for part, values in state.items() for name, value in values.items()
+        }
+        tensors["history"] = torch.frombuffer(bytearray(history_bytes(history)), dtype=torch.uint8)
+        tensors = _portable(tensors)
+        latest, previous = (self.path / name for name in CHECKPOINTS)
+        with drafting(latest) as draft:
+            _save(tensors, draft, {"sha256": _tensor_hash(tensors)})
+            if latest.exists():
+                latest.replace(previous)
+
+    def save_weights(
+        self, model: torch.nn.Module, rule: Mapping[str, Tensor], record: dict[str, Any]
+    ) -> None:
+        """A tied weight is stored once, under the first of its names."""
+        aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
+        weights = {name: value for name, value in model.state_dict().items() if name not in aliases}
+        for name, tensors in ((WEIGHTS, weights), (RULE, rule)):
+            if tensors:
+                with drafting(self.path / name) as draft:
+                    _save(_portable(tensors), draft)
+                    record["sha256"][name] = file_hash(draft)
+
+    def load_checkpoint(self, mend: bool = False) -> tuple[State, list[Row]] | None:
+        """The newest checkpoint. With `mend`, a damaged one is set aside and the one before it is used."""
+        for path in (self.path / name for name in CHECKPOINTS):
+            try:
+                return _read_checkpoint(path)
+            except FileNotFoundError:
+                continue
+            except DamagedError as damage:
+                if not mend:
+                    raise
+                self.set_aside(damage, "training goes on from the last sound state, to the same result")
+        return None
+
+    def drop_checkpoints(self) -> None:
+        for name in CHECKPOINTS:
+            (self.path / name).unlink(missing_ok=True)
+
+    def pack(self) -> dict[str, bytes]:
+        """The run as plain data, for a machine that does not share this disk."""
+        paths = (self.path / name for name in (TOKENIZER, WEIGHTS, HISTORY, RULE, *CHECKPOINTS, RECORD))
+        return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+    def unpack(self, files: Mapping[str, bytes]) -> None:
+        with self.lock():
+            for name in (TOKENIZER, WEIGHTS, HISTORY, RULE, *CHECKPOINTS, RECORD):
+                if name in files:
+                    write_atomically(self.path / name, files[name])
+            if WEIGHTS in files and CHECKPOINTS[0] not in files:
+                self.drop_checkpoints()
+
+
+def _portable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """On the CPU and sharing no memory, as safetensors requires, with no more copies than that takes."""
+    portable, seen = {}, set()
+    for name, value in tensors.items():
+        address = value.untyped_storage().data_ptr()
+        portable[name] = value.detach().to("cpu", copy=address in seen).contiguous()
+        seen.add(address)
+    return portable
+
+
+def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from None
+    # safetensors makes its files private; a shared store needs them as readable as the rest.
+    shutil.copymode(path.with_name(RECORD), path)
+
+
+def history_bytes(history: list[Row]) -> bytes:
+    rows = ({name: value if math.isfinite(value) else None for name, value in row.items()} for row in history)
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def parse_history(content: bytes) -> list[Row]:
+    rows = map(json.loads, content.splitlines())
+    return [{name: math.nan if value is None else value for name, value in row.items()} for row in rows]
+
+
+def _tensor_hash(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(tensors.items()):
+        digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
+        digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _read_checkpoint(path: Path) -> tuple[State, list[Row]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            expected = (file.metadata() or {}).get("sha256")
+    except (safetensors.SafetensorError, RuntimeError):
+        raise DamagedError(path, "it is not a whole safetensors file") from None
+    if _tensor_hash(tensors) != expected:
+        raise DamagedError(path, "its checksum does not match")
+    history = parse_history(tensors.pop("history").numpy().tobytes())
+    state: State = {}
+    for key, value in tensors.items():
+        part, name = key.split(":", 1)
+        state.setdefault(part, {})[name] = value
+    return state, history

@@ -1,0 +1,75 @@
+"""A grid of options and settings to tune, and each variant's points of it."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from archlab.data.corpus import DataConfig
+from archlab.errors import ArchlabError, unknown
+from archlab.models.parts.slots import SLOTS
+from archlab.runs.settings import Settings
+from archlab.studies.lineup import MAX_POINTS, SCALE, Specs, read_values, recipe_of, unchecked_settings
+
+# Scores under two values of these cannot be ranked.
+_MEASURE = {*DataConfig.model_fields, "task", "recall_pairs", "sort_items", "causal", "max_seq_len", "seed"}
+
+
+def grid_points(grid: Any, specs: Specs, shared: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """For each variant, the combinations of those of the grid's names that act on it.
+
+    A name is an option for a variant whose part takes it, and for the others, the setting of that name.
+    """
+    values = {} if grid is None else read_values("grid", grid)
+    if (size := math.prod(map(len, values.values()))) > MAX_POINTS:
+        raise ArchlabError(f"the grid has {size:,} points; the limit is {MAX_POINTS}")
+    recipes = {label: recipe_of(spec, shared)[0] for label, spec in specs.items()}
+    takers: dict[str, list[str]] = {}
+    for name in values:
+        takers[name] = [label for label in specs if recipes[label].takes(name, Settings.model_fields)]
+        if name in shared or any(name in spec for spec in specs.values()):
+            raise ArchlabError(f"{name} is in the grid and is also set; give it once")
+        if takers[name] and not _could_be_the_setting(name, values[name]):
+            continue
+        if name not in (*Settings.model_fields, *SLOTS):
+            own = (key for recipe in recipes.values() for key in recipe.arguments())
+            raise unknown("name in the grid:", name, [*Settings.model_fields, *own])
+        if name == "lr" or name in _MEASURE:
+            reason = "is tuned at every point already" if name == "lr" else "changes what a score means"
+            raise ArchlabError(f"{name} {reason}, so it cannot be in the grid")
+        for label, spec in specs.items():  # the grid itself may switch the setting on
+            if any(
+                name not in unchecked_settings({**spec, **x}, shared).idle() for x in _combinations(values)
+            ):
+                takers[name].append(label)
+        if not takers[name]:
+            raise ArchlabError(f"{name} has no effect on any of the variants, so a grid cannot choose it")
+    return {label: _combinations({n: values[n] for n in values if label in takers[n]}) for label in specs}
+
+
+def _could_be_the_setting(option: str, values: list[Any]) -> bool:
+    """A part's `steps` or `norm` may mean something else, which must not resize or break the others."""
+    if option not in Settings.model_fields or option in (*SCALE, *_MEASURE, "lr", "layers", "parts"):
+        return False
+    try:
+        for value in values:
+            Settings.check_names({option: value})
+            TypeAdapter(Settings.model_fields[option].rebuild_annotation()).validate_python(value)
+    except (ArchlabError, ValidationError):
+        return False
+    return True
+
+
+def _combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    points = (dict(zip(values, point, strict=True)) for point in itertools.product(*values.values()))
+    return list({repr(point): point for point in points}.values())
+
+
+def at_point(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A name that is both an option of the part and a setting is the option."""
+    recipe = recipe_of(spec, shared)[0]
+    options = {name: value for name, value in point.items() if recipe.takes(name, Settings.model_fields)}
+    rest = {name: value for name, value in point.items() if name not in options}
+    return {**spec, **rest} | ({"options": {**spec.get("options", {}), **options}} if options else {})

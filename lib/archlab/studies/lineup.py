@@ -1,0 +1,95 @@
+"""Who takes part in a comparison: the variants as they were asked for, and the seeds."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from archlab.errors import ArchlabError, warn
+from archlab.models.parts.slots import name_of
+from archlab.runs import registry
+from archlab.runs.recipe import Recipe
+from archlab.runs.settings import Settings, with_parts
+from archlab.runs.variants import SIZES
+
+Specs = dict[str, Mapping[str, Any]]
+TUNING_SEED = 1_000_000
+_MAX_SEEDS, MAX_POINTS = 10_000, 256
+# What a ladder can climb.
+SCALE = ("size", "d_model", "n_heads", "n_layers", "d_ff", "max_seq_len", "steps", "batch_size", "grad_accum")
+
+
+def read_variants(variants: Any) -> Specs:
+    if isinstance(variants, Mapping):
+        specs = dict(variants)
+    else:
+        names = (
+            list(variants) if isinstance(variants, Iterable) and not isinstance(variants, str) else [variants]
+        )
+        specs = {name: {"variant": name} for name in map(str, names)}
+        if len(specs) < len(names):
+            raise ArchlabError("a variant is listed twice; to repeat one, give labels: {'a': {}, 'b': {}}")
+    if not all(isinstance(label, str) and isinstance(spec, Mapping) for label, spec in specs.items()):
+        raise ArchlabError("give variants as a list of names, or as {label: {setting: value}}")
+    return {
+        label: {"variant": label, **spec} if registry.is_variant(label) else spec
+        for label, spec in specs.items()
+    }
+
+
+def variant_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
+    return spec.get("variant", shared.get("variant", "baseline"))
+
+
+def recipe_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    """A variant's recipe, with any parts that the study gives it, and its other keywords."""
+    given = {name: value for name, value in {**shared, **spec}.items() if name != "variant"}
+    return with_parts(registry.recipe(variant_of(spec, shared)), given)
+
+
+def unchecked_settings(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
+    """What a variant would be trained with, but for its parts. `read_jobs` reports any fault in them."""
+    recipe, given = recipe_of(spec, shared)
+    values: Any = recipe.settings | SIZES.get(str(given.get("size")), {}) | given
+    layers = [{name: x for name, x in entry.items() if isinstance(x, str)} for entry in recipe.layers]
+    return Settings.model_construct(**values | {"layers": layers or None})
+
+
+def warn_of_overridden(specs: Specs, shared: Mapping[str, Any]) -> None:
+    """A setting for all beats a registered variant's own, which may be the very thing that it tests."""
+    for label, spec in specs.items():
+        recipe = registry.recipe(variant_of(spec, shared))
+        own = {**recipe.changes, **recipe.parts} | ({"layers": [*recipe.layers]} if recipe.layers else {})
+        for name, value in own.items():
+            given = shared.get(name, value)
+            if name not in spec and repr(given) != repr(value) and (callable(given) or not callable(value)):
+                words = name_of(value) if callable(value) else "others" if name == "layers" else repr(value)
+                warn(f"{label} was registered with {name}={words}, and this study gives all variants another")
+
+
+def read_values(what: str, given: Any) -> dict[str, list[Any]]:
+    """A grid or a ladder."""
+    if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
+        raise ArchlabError(
+            f"{what}={given!r}: should be a dict of names and lists, such as {{'steps': [100, 200]}}"
+        )
+    lists = {}
+    for name, values in given.items():
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise ArchlabError(f"the {what} takes a list of values for {name}, not {values!r}")
+        taken = itertools.islice(values, MAX_POINTS + 1)
+        lists[name] = [value.item() if hasattr(value, "item") else value for value in taken]
+        if not 0 < len(lists[name]) <= MAX_POINTS:
+            raise ArchlabError(f"the {what} takes from 1 to {MAX_POINTS} values for {name}")
+    return lists
+
+
+def read_seeds(seeds: Any) -> list[int]:
+    try:
+        chosen = [s.__index__() for s in seeds] if isinstance(seeds, Iterable) else range(seeds)
+    except (TypeError, AttributeError):
+        raise ArchlabError(f"seeds={seeds!r}: should be a count or a list of whole numbers") from None
+    if not 2 <= len(chosen) <= _MAX_SEEDS or len(set(chosen)) < len(chosen):
+        raise ArchlabError(f"seeds={seeds!r}: a verdict takes from 2 to {_MAX_SEEDS:,} different seeds")
+    if not all(0 <= seed < TUNING_SEED for seed in chosen):
+        raise ArchlabError(f"seeds must be from 0 to {TUNING_SEED - 1:,}; the rest tune and confirm")
+    return list(chosen)

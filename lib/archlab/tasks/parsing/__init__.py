@@ -1,0 +1,1 @@
+"""Dependency parsing: treebanks, the parser, and its task."""

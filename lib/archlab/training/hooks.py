@@ -1,0 +1,56 @@
+"""The parts that training calls but the model does not hold: a penalty, a monitor, a task and the like."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from archlab.models.parts import code
+from archlab.models.parts.blame import PartError, blamed, fault, line_of
+from archlab.models.parts.slots import asked, construct, name_of
+from archlab.models.parts.survey import is_throwaway
+from archlab.plugins import provided
+from archlab.seeding import seeded
+from archlab.training.config import TrainingConfig
+
+
+class Hook:
+    """An idea's or a user's part, built by its slot's rule and called with whatever it asks for."""
+
+    def __init__(
+        self, slot: str, part: Any, settings: TrainingConfig, options: Any = None, **more: Any
+    ) -> None:
+        self.slot, self.name, self.part, self.users = slot, name_of(part), part, options is not None
+        with self.blamed("cannot be built", "__init__"), seeded(settings.seed, slot, libraries=self.users):
+            self.own = construct(part, slot, settings, options or {}, **more)
+        self.asks = asked(getattr(self.own, "forward", self.own), slot)
+        if isinstance(self.own, nn.Module) and any(x.requires_grad for x in self.own.parameters()):
+            raise self.fault("has parameters that nothing would train; a `loss` may have them,")
+
+    def blamed(self, what: str, method: str = "__call__") -> Any:
+        return blamed(self.slot, self.name, what, self.part, method if isinstance(self.part, type) else "")
+
+    def fault(self, what: str) -> PartError:
+        method = ("forward" if isinstance(self.own, nn.Module) else "__call__") * isinstance(self.part, type)
+        return fault(self.slot, self.name, what, line_of(self.part, method, returning=True))
+
+    def __call__(self, *given: Any, **offered: Any) -> Any:
+        wanted = {name: offered[name] for name in self.asks}
+        if not self.users:
+            return self.own(*given, **wanted)
+        with self.blamed("fails"):
+            return self.own(*given, **wanted)
+
+
+def users_code(model: Any, settings: TrainingConfig) -> Mapping[str, Any]:
+    """The very copy that the model was built from, where that holds the rest."""
+    parts, known = settings.user_parts(), getattr(model, "code", {})
+    return known if all(part.code in known for part in parts) else code.load(parts, fresh=is_throwaway())
+
+
+def hooks(slot: str, settings: TrainingConfig, loaded: Mapping[str, Any], **more: Any) -> list[Hook]:
+    """The ideas' parts in a slot, then the user's."""
+    found = [Hook(slot, part, settings, **more) for part in provided(slot, settings)]
+    if part := settings.own(slot):
+        found.append(Hook(slot, loaded[part.code], settings, part.options, **more))
+    return found

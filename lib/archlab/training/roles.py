@@ -1,0 +1,85 @@
+"""Each parameter's role, which decides its optimizer, its learning rate and its weight decay."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from archlab.errors import ArchlabError, unknown
+from archlab.models.block import Block
+from archlab.models.parts.start import matrices
+from archlab.models.parts.user_part import UserPart, user_parts
+
+# Muon trains the first two. `other` is any further tensor of two or more dimensions, such as an untied head.
+ROLES = ("matrix", "stack", "embedding", "router", "vector", "other")
+_DIMENSIONS = {"matrix": 2, "stack": 3}
+_OPTIMIZERS = {"muon": "matrix", "adamw": "other"}  # what a class's `optimizers` may say
+
+
+def _plain_role(weight: Tensor) -> str:
+    return "other" if weight.ndim > 1 else "vector"
+
+
+def _named(module: nn.Module, roles: Mapping[str, str], source: str) -> Iterator[tuple[Tensor, str]]:
+    """`roles` is by the name of a parameter or a submodule, with "" for all. A later entry wins."""
+    named = dict(module.named_parameters())
+    for part, role in roles.items():
+        weights = [x for name, x in named.items() if not part or f"{name}.".startswith(f"{part}.")]
+        if not weights:
+            raise unknown(f"parameter in {type(module).__name__}.{source}:", part, named)
+        fitting = [x for x in weights if x.ndim == _DIMENSIONS.get(role, x.ndim)]
+        if not fitting:
+            raise ArchlabError(
+                f"Muon trains matrices, and {type(module).__name__}.{part} has none with the "
+                f"{_DIMENSIONS[role]} dimensions of a {role}"
+            )
+        yield from ((x, _plain_role(x) if role == "other" else role) for x in fitting)
+
+
+def _declared(module: nn.Module, by_user: bool) -> Iterator[tuple[Tensor, str]]:
+    """What a module's `parameter_roles` says, if a user wrote that, or else if archlab did."""
+    roles: Any = getattr(module, "parameter_roles", {})
+    writers = (kind for kind in type(module).__mro__ if vars(kind).get("parameter_roles") is roles)
+    if roles and by_user != any(kind.__module__.startswith("archlab.") for kind in writers):
+        if by_user and (stray := [role for role in dict(roles).values() if role not in ROLES]):
+            raise unknown(f"role in {type(module).__name__}.parameter_roles:", stray[0], ROLES)
+        yield from _named(module, roles, "parameter_roles")
+
+
+def _hidden(part: UserPart) -> Iterator[Tensor]:
+    """The matrices of a part's linear layers, but for any that give logits."""
+    for name, weight in matrices(part.theirs()).items():
+        guesses = part.part.kind == "loss" and len(weight) == part.vocab_size
+        if not guesses and name not in getattr(part, "heads", ()):
+            yield weight
+
+
+def _chosen(part: UserPart) -> Iterator[tuple[Tensor, str]]:
+    chosen = dict(getattr(part.own, "optimizers", {}))
+    if stray := [name for name in chosen.values() if name not in _OPTIMIZERS]:
+        raise unknown("optimizer", stray[0], _OPTIMIZERS)
+    if chosen:
+        yield from _named(part.own, {key: _OPTIMIZERS[name] for key, name in chosen.items()}, "optimizers")
+    for _, module in part.theirs():
+        yield from _declared(module, by_user=True)
+
+
+def by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
+    """The parameters that learn. Each rule below overrides those before it."""
+    parts, modules = user_parts(model), list(model.modules())
+    inside = (layer for block in modules if isinstance(block, Block) for layer in block.modules())
+    role: dict[Any, str] = {layer.weight: "matrix" for layer in inside if isinstance(layer, nn.Linear)}
+    role |= {weight: "matrix" for part in parts for weight in _hidden(part)}
+    role |= {weight: its for module in modules for weight, its in _declared(module, by_user=False)}
+    role |= {layer.weight: "embedding" for layer in modules if isinstance(layer, nn.Embedding)}
+    for part in parts:
+        if part.part is part.config.layer:  # a kernel's or mixer's stored runs know only these two roles
+            role |= {weight: "other" for weight in part.parameters() if weight.ndim > 1}
+            role |= dict.fromkeys(_hidden(part), "matrix")
+        role |= _chosen(part)
+    found = defaultdict(list)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            found[role.get(weight, _plain_role(weight))].append(weight)
+    return found

@@ -1,0 +1,284 @@
+"""Every slot, filled with the null idea and with the documented examples."""
+
+import re
+import sys
+from functools import partial
+from types import ModuleType
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import archlab
+import null_ideas
+from archlab.models.parts.slots import SLOTS
+from archlab.runs.train import Job
+from archlab.training.roles import by_role
+from helpers import ROOT, SMALL, TINY, same_weights, shaken
+from null_ideas import NULL
+
+EXACT = TINY | {"precision": "fp32"}
+QUICK = EXACT | {"max_seq_len": 8, "seeds": 2, "tune": False, "workers": 1, "progress": False}
+IDS = torch.randint(20, (3, 16), generator=torch.Generator().manual_seed(0))
+PAGE = (ROOT / "docs" / "your-own-idea.md").read_text("utf-8")
+CELLS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+
+
+def build(**keywords):
+    return archlab.build("baseline", vocab_size=20, **SMALL | keywords)
+
+
+@pytest.mark.parametrize("slot", NULL)
+def test_the_null_idea_trains_as_baseline_does(slot, text):
+    archlab.register("null", **{slot: NULL[slot]})
+    ours, theirs = (archlab.train(name, text, **EXACT) for name in ("null", "baseline"))
+    assert ours.id != theirs.id and ours.parameters == theirs.parameters
+    assert ours.flops_per_token == theirs.flops_per_token
+    # torch's Muon rounds to bf16, and any Muon treats three matrices a little unlike one that is fused.
+    near = 2e-2 if slot in ("optimizer", "mixer", "block", "model", "layers") else 1e-3
+    assert [*ours.history.loss, ours.val_loss] == pytest.approx(
+        [*theirs.history.loss, theirs.val_loss], abs=near
+    )
+    assert archlab.load_run(ours.id).generate("the ", 6, seed=1) == ours.generate(
+        "the ", 6, seed=1, cache=False
+    )
+    assert archlab.runs.registry.twin("null") == "baseline"
+
+
+@pytest.mark.parametrize(
+    "cell", CELLS, ids=lambda cell: re.search(r"(class|def|register\()\W*([\w-]+)", cell)[2]
+)
+def test_a_documented_example_goes_through_compare(cell, text, monkeypatch, capsys):
+    assert len(cell.splitlines()) <= 30
+    notebook, compare = ModuleType("cells"), archlab.compare
+    monkeypatch.setitem(sys.modules, "cells", notebook)
+    monkeypatch.setattr(archlab, "compare", partial(compare, **QUICK))
+    needed = [other for other in CELLS if '"alibi", pos' in other and '"alibi"]' in cell]
+    for source in (CELLS[0].partition("class ")[0], *needed, cell):
+        exec(source, vars(notebook))
+    if "compare(" in cell:
+        assert "control" in capsys.readouterr().out
+        return
+    name = re.search(r'register\("(.*?)"', cell)[1]
+    study = compare([name], text, **QUICK | {"n_layers": 4 if name == "hybrid" else 2, "steps": 25})
+    assert study.baseline == "baseline" and not study.caveats and study.audits[name].passed
+    assert study.table["mean"].max() < 2.7  # of 3.1 at the start
+    assert study.table["mean"].nunique() == 2
+
+
+@pytest.mark.parametrize("slot", ["mixer", "block", "model"])
+def test_under_adamw_separate_projections_train_exactly_as_fused_ones(slot, text):
+    ours, theirs = (
+        archlab.train("baseline", text, optimizer="adamw", **EXACT, **x) for x in ({slot: NULL[slot]}, {})
+    )
+    assert ours.val_loss == pytest.approx(theirs.val_loss, abs=1e-4)
+
+
+def test_the_page_names_every_slot():
+    assert all(f"`{slot}`" in PAGE for slot in SLOTS)
+
+
+class Seeing(nn.Module):
+    def __init__(self, a, b, layer_index, max_seq_len, batch_size, gain=1.0):
+        super().__init__()
+        self.got = a, b, layer_index, max_seq_len, batch_size, gain
+
+    def forward(self, x, mask, shared):
+        self.saw = mask, [*shared]
+        shared[self.got[2]] = x
+        return x
+
+
+def test_sizes_go_by_position_and_the_rest_by_name():
+    model = build(feed_forward=Seeing, gain=2.0, batch_size=7, n_layers=3)
+    parts = [block.feed_forward.own for block in model.stack.blocks]
+    assert [part.got for part in parts] == [(16, 64, index, 16, 7, 2.0) for index in range(3)]
+    for _ in range(2):  # `shared` starts empty on each pass
+        model(IDS)
+        assert [part.saw[1] for part in parts] == [[], [0], [0, 1]]
+    assert torch.equal(parts[0].saw[0], torch.ones(16, 16, dtype=torch.bool).triu(1))
+
+
+def test_a_default_that_hides_a_size_is_pointed_out():
+    class Fixed(null_ideas.Model):
+        def __init__(self, vocab_size, d_model=32):
+            super().__init__(vocab_size, d_model, 2, 1, 8)
+
+    with pytest.warns(archlab.ArchlabWarning, match="Fixed keeps its default d_model=32"):
+        build(model=Fixed)
+
+
+def test_layers_repeat_over_the_depth_and_each_has_its_own_instance():
+    entries = [{"mixer": null_ideas.Mixer}, {"attention": "favor", "positions": "none"}, {}]
+    blocks = build(layers=entries, n_layers=5, positions=null_ideas.Rotary).stack.blocks
+    kinds = [
+        type(getattr(block.attention, "own", None) or block.attention.kernel).__name__ for block in blocks
+    ]
+    assert kinds == ["Mixer", "FavorKernel", "SoftmaxKernel", "Mixer", "FavorKernel"]
+    assert blocks[1].attention.positions is None
+    assert len({blocks[index].attention.positions.own for index in (0, 2, 3)}) == 3
+
+
+def test_a_keyword_that_a_kernel_names_is_still_its_option():
+    class Old(null_ideas.Plain):
+        def __init__(self, n_heads, head_dim, block=1, layers=1, norm="l2", loss=None):
+            super().__init__(n_heads, head_dim)
+            self.got = block, layers, norm, loss
+
+    archlab.register("old", kernel=Old, block=4, norm="l1", loss="huber")
+    model = archlab.build("old", vocab_size=5, layers=[1, 2], norm="layer")
+    assert model.stack.blocks[0].attention.kernel.own.got == (4, [1, 2], "l1", "huber")
+    assert isinstance(model.norm, nn.LayerNorm)
+
+
+def test_positions_can_embed_and_bias():
+    class Placed(nn.Module):
+        def __init__(self, n_heads, head_dim, max_seq_len):
+            super().__init__()
+            self.table = nn.Parameter(torch.zeros(max_seq_len, n_heads * head_dim))
+
+        def embed(self, x):
+            return x + self.table[: x.shape[1]]
+
+    class OnlyItself(nn.Module):
+        def bias(self, length):
+            return -1e4 * (1 - torch.eye(length))
+
+    ours, theirs = build(positions=Placed), shaken(build(positions="learned"))
+    weights = theirs.state_dict()
+    ours.load_state_dict({"placing.own.table": weights.pop("positions.weight")} | weights)
+    torch.testing.assert_close(ours(IDS), theirs(IDS))
+    blind = shaken(build(positions=OnlyItself))
+    torch.testing.assert_close(blind(IDS)[:, 5:], blind(IDS[:, 5:]))
+
+
+def test_lazy_layers_and_buffers_are_ordinary_torch(text):
+    class Lazy(nn.Module):
+        def __init__(self, d_model, d_ff):
+            super().__init__()
+            self.up, self.out = nn.LazyLinear(d_ff), nn.LazyLinear(d_model)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += self.training
+            return self.out(self.up(x).relu())
+
+    ours, theirs = (archlab.train("baseline", text, **EXACT, **how) for how in ({"feed_forward": Lazy}, {}))
+    assert ours.val_loss == pytest.approx(theirs.val_loss, abs=1e-4)
+    assert ours.model.stack.blocks[1].feed_forward.own.calls == EXACT["steps"]
+
+
+def test_a_users_start_is_kept_and_a_loud_one_is_a_caveat(text):
+    class Loud(null_ideas.FeedForward):
+        def __init__(self, width, hidden):
+            super().__init__(width, hidden)
+            nn.init.constant_(self.net[2].weight, 0.01)
+
+    assert (build(feed_forward=Loud).stack.blocks[0].feed_forward.own.net[2].weight == 0.01).all()
+    with pytest.warns(archlab.ArchlabWarning, match="Loud does not start at 0"):
+        study = archlab.compare({"loud": {"feed_forward": Loud}}, text, audit=False, **QUICK)
+    assert "zero_init=False" in repr(study)
+
+
+class Stacked(nn.Module):
+    parameter_roles = {"up": "stack", "pick": "router"}  # noqa: RUF012
+
+    def __init__(self, d_model, d_ff):
+        super().__init__()
+        self.up = nn.Parameter(0.02 * torch.randn(2, d_ff, d_model))
+        self.pick, self.out = nn.Linear(d_model, 2), nn.Linear(d_ff, d_model)
+
+    def forward(self, x):
+        return self.out(torch.einsum("btd,efd,bte->btf", x, self.up, self.pick(x).softmax(-1)).relu())
+
+
+def test_a_part_names_its_roles_and_muon_takes_a_stack_as_separate_matrices():
+    model = build(feed_forward=Stacked, n_layers=1)
+    roles = {weight: role for role, weights in by_role(model).items() for weight in weights}
+    own = model.stack.blocks[0].feed_forward.own
+    assert [roles[x] for x in (own.up, own.pick.weight, own.out.weight, own.out.bias)] == [
+        "stack",
+        "router",
+        "matrix",
+        "vector",
+    ]
+    apart = [nn.Parameter(matrix.clone()) for matrix in own.up.detach()]
+    own.up.grad = torch.randn_like(own.up)
+    apart[0].grad, apart[1].grad = own.up.grad
+    for weights in ([own.up], apart):
+        archlab.training.muon.Muon(weights, 0.1, 0.9, 0.1, torch.float32).step()
+    torch.testing.assert_close(own.up, torch.stack(apart))
+
+
+def test_a_loss_trains_its_own_weights_and_leaves_the_score_plain(text):
+    class Offset(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.far = nn.Parameter(torch.tensor([5.0]))
+
+        def forward(self, logits, targets, hidden):
+            assert hidden.shape == (*targets.shape, 16)
+            return F.cross_entropy(logits.mT, targets) + self.far.square().sum()
+
+    ours, theirs = (
+        archlab.train("baseline", text, grad_clip=0, **EXACT, **x) for x in ({"loss": Offset}, {})
+    )
+    assert ours.val_loss == pytest.approx(theirs.val_loss, abs=1e-4)
+    assert ours.history.loss[0] == pytest.approx(theirs.history.loss[0], abs=1e-5)
+    assert ours.model.objective.own.far < 5 and ours.history.grad_norm[0] > 10
+
+
+def test_hooks_run_on_their_steps(text):
+    def pull(model, step, strength=0.5):
+        return strength * model.norm.weight.sum() * (step == 1)
+
+    def freeze(model):
+        model.embedding.weight.requires_grad_(False)
+
+    def look(model, step, batch):
+        return {"rows": len(batch[0]) + step}
+
+    hooks = {"penalty": pull, "before_step": freeze, "monitor": look}
+    run = archlab.train("baseline", text, diagnostics_every=5, **hooks, **EXACT)
+    assert run.history.penalty[:3].tolist() == pytest.approx([0, 8, 0], abs=0.2)
+    assert run.history.rows.dropna().tolist() == [5, 9, 14, 16]
+    start = archlab.build("baseline", vocab_size=run.model.vocab_size, **SMALL)
+    assert torch.equal(run.model.embedding.weight, start.embedding.weight)
+
+
+def test_a_common_part_is_one_for_all_layers():
+    class Using(nn.Module):
+        def __init__(self, d_model, d_ff, common):
+            super().__init__()
+            self.common = common
+
+        def forward(self, x):
+            return self.common(x)
+
+    model = build(common=lambda d_model: nn.Linear(d_model, d_model), feed_forward=Using)
+    assert len({block.feed_forward.own.common for block in model.stack.blocks}) == 1
+
+
+def copy_task(batch_size, seq_len, generator, vocab_size=5):
+    ids = torch.randint(vocab_size, (batch_size, seq_len), generator=generator)
+    return ids, ids.where(ids > 0, -100)
+
+
+def test_a_task_is_learned_scored_and_prompted_in_ids():
+    run = archlab.train("baseline", task=copy_task, **EXACT | {"steps": 40})
+    scores = archlab.load_run(run.id).evaluate("test")
+    assert scores["accuracy"] == 1 and scores["tokens"] == pytest.approx(512 * 16 * 0.8, rel=0.03)
+    assert run.generate("1 3", 2, temperature=0) == "1 3 3 3"
+    assert archlab.train("baseline", task=copy_task, vocab_size=9, **EXACT).model.vocab_size == 9
+
+
+def test_a_runs_own_settings_repeat_it(text):
+    archlab.register("all", layers=NULL["layers"], loss=NULL["loss"], kernel=NULL["kernel"])
+    run = archlab.train("all", text, sharpness=2.0, **EXACT)
+    assert archlab.train("all", text, **run.settings).id == run.id
+    assert "mixer=Mixer@" in archlab.list_runs().changes[0]
+    again = Job.read("all", text, run.settings).trainer()
+    while not again.over():
+        again.step()
+    assert same_weights(again.model, run.model)

@@ -1,0 +1,221 @@
+"""A user's part trains in archlab exactly as it would alone, wherever it keeps its state."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import archlab
+from archlab.diagnostics.anatomy import breakdown
+from archlab.runs.train import Job
+from helpers import SMALL, TINY, same_weights
+from null_ideas import NULL, FeedForward, MuonAndAdamW
+from own_layers import Plain, Tempered
+
+EXACT = TINY | {"precision": "fp32"}
+
+
+class StopError(Exception):
+    pass
+
+
+def stop_at_5(model, row):
+    if row["step"] == 5:
+        raise StopError
+
+
+def straight_and_resumed(text, monkeypatch, tmp_path, **how):
+    straight = archlab.train("baseline", text, **EXACT, **how)
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "other"))
+    with pytest.raises(StopError):
+        archlab.train("baseline", text, callbacks=[stop_at_5], **EXACT, **how)
+    steps = []
+    resumed = archlab.train(
+        "baseline", text, callbacks=[lambda _, row: steps.append(row["step"])], **EXACT, **how
+    )
+    assert resumed.id == straight.id and resumed.val_loss == straight.val_loss
+    assert same_weights(resumed.model, straight.model)
+    return resumed, steps[0]
+
+
+class Counting(Plain):
+    def __init__(self, n_heads, head_dim):
+        super().__init__(n_heads, head_dim)
+        self.t, self.recent = 0, {"sizes": []}
+
+    def forward(self, q, k, v, mask):
+        if self.training:
+            self.t += 1
+            self.recent["sizes"].append(v.detach().std())
+        noise = random.random() + np.random.rand() if self.training else 1
+        return super().forward(q, k, v, mask) * (1 + self.t / 4 + noise + len(self.recent["sizes"]))
+
+
+class Slowing(torch.optim.Optimizer):
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr, "fade": 1.0})
+        self.steps = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            group["fade"] *= 0.9
+            for weight in group["params"]:
+                self.state[weight]["count"] = count = self.state[weight].get("count", 0) + 1
+                weight -= group["lr"] * group["fade"] * weight.grad.sign() * (1 / count + 1 / self.steps)
+
+
+class Growing:
+    def __init__(self):
+        self.weight = 0.0
+
+    def __call__(self, model):
+        self.weight += 0.01
+        return self.weight * model.embedding.weight.square().sum()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"kernel": Counting},
+        {"optimizer": Slowing},
+        {"optimizer": MuonAndAdamW},
+        {"penalty": Growing},
+        {slot: NULL[slot] for slot in ("block", "loss", "positions")},
+        {"model": NULL["model"]},
+    ],
+    ids=lambda how: "+".join(how),
+)
+def test_a_resumed_run_is_the_straight_one(how, text, monkeypatch, tmp_path):
+    assert straight_and_resumed(text, monkeypatch, tmp_path, **how)[1] == 6
+
+
+def test_a_plain_attribute_counts_training_alone_and_is_no_leak(text):
+    class Always(Plain):
+        t = 0
+
+        def forward(self, q, k, v, mask):
+            self.t += 1
+            return super().forward(q, k, v, mask) * (1 + self.t / 4)
+
+    archlab.register("always", kernel=Always)
+    assert archlab.audit(archlab.build("always", vocab_size=9, **SMALL)).passed
+    plain, watched = (archlab.train("always", text, **EXACT, **x) for x in ({}, {"eval_every": 3}))
+    assert plain.history.loss.tolist() == watched.history.loss.tolist()
+    assert plain.model.stack.blocks[0].attention.kernel.own.t == EXACT["steps"]
+
+
+def test_state_that_cannot_be_saved_is_named_and_its_run_starts_again(text, monkeypatch, tmp_path):
+    class Ticking(Plain):
+        def __init__(self, n_heads, head_dim):
+            super().__init__(n_heads, head_dim)
+            self.clock = itertools.count()
+
+        def forward(self, q, k, v, mask):
+            return super().forward(q, k, v, mask) * (1 + next(self.clock) / 4)
+
+    with pytest.warns(archlab.ArchlabWarning, match="starts again.*cannot be saved"):
+        assert straight_and_resumed(text, monkeypatch, tmp_path, kernel=Ticking)[1] == 1
+    report = archlab.audit(archlab.build("baseline", vocab_size=9, kernel=Ticking, **SMALL))
+    assert report.findings.check.tolist() == ["repeatable"] and "an iterator" in repr(report)
+
+
+def numbered():
+    class Numbered(Plain):
+        made = 0
+
+        def __init__(self, n_heads, head_dim):
+            super().__init__(n_heads, head_dim, sharpness=4.0**Numbered.made)
+            Numbered.made += 1
+
+    return Numbered
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_class_counter_numbers_the_layers_of_every_model_from_0(text, workers):
+    class Indexed(Plain):
+        def __init__(self, n_heads, head_dim, layer_index):
+            super().__init__(n_heads, head_dim, sharpness=4.0**layer_index)
+
+    specs = {"indexed": {"kernel": Indexed}, "counted": {"kernel": numbered()}}
+    study = archlab.compare(
+        specs, text, 2, tune=False, audit=False, workers=workers, **EXACT | {"n_layers": 3}
+    )
+    scores = study.runs.groupby("variant").score.apply(list)
+    assert scores["counted"] == scores["indexed"] != scores["baseline"]
+
+
+def test_parts_in_different_slots_share_their_globals_on_a_worker(text):
+    class Board:
+        width = None
+
+    class Writing(FeedForward):
+        def __init__(self, width, hidden):
+            super().__init__(width, hidden)
+            Board.width = width
+
+    def reading(model):
+        return {"width": Board.width}
+
+    table = archlab.sweep([{"feed_forward": Writing, "monitor": reading}], text, workers=2, **EXACT)
+    assert table.feed_forward[0] == "Writing" and set(archlab.load_run(table.run_id[0]).history.width) == {16}
+
+
+class FromFirstBatch(Plain):
+    def __init__(self, n_heads, head_dim):
+        super().__init__(n_heads, head_dim)
+        self.register_buffer("first", torch.zeros(2))
+
+    def forward(self, q, k, v, mask):
+        if not self.first.any():
+            self.first.copy_(torch.stack([torch.tensor(len(v)), v.detach().std()]))
+        return super().forward(q, k, v / float(self.first[1]), mask)
+
+
+def test_a_layer_that_starts_from_its_first_batch_gets_the_first_training_batch(text):
+    archlab.register("first", kernel=FromFirstBatch)
+    job = Job.read("first", text, EXACT)
+    alone = job.trainer()
+    breakdown(alone.model)
+    assert archlab.audit(alone.model).passed
+    alone.model(alone.task.batch(0)[0])
+    firsts = [
+        x.stack.blocks[0].attention.kernel.own.first
+        for x in (archlab.train("first", text, **EXACT).model, alone.model)
+    ]
+    assert firsts[0][0] == EXACT["batch_size"] and torch.allclose(*firsts)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "wrong_then"),
+    [(Tempered, False), (Counting, True), (FromFirstBatch, True), (numbered(), True)],
+)
+def test_only_the_runs_that_the_first_release_got_wrong_have_new_ids(kernel, wrong_then, text):
+    assert ("stateful" in Job.read("baseline", text, EXACT | {"kernel": kernel}).versions) == wrong_then
+
+
+def test_a_layer_that_only_keeps_something_to_plot_has_its_old_id(text):
+    class Keeping(Plain):
+        def forward(self, q, k, v, mask):
+            self.last = q @ k.mT
+            return super().forward(q, k, v, mask)
+
+    assert "stateful" not in Job.read("baseline", text, EXACT | {"kernel": Keeping}).versions
+
+
+@pytest.mark.parametrize("slot", ["norm", "loss", "optimizer"])
+def test_an_edit_in_any_slot_makes_a_new_run(slot, text):
+    def written(number):
+        class Norm(nn.Module):
+            def forward(self, x):
+                return x * number
+
+        parts = {"norm": Norm, "loss": lambda logits, targets: logits.mean() * number}
+        return parts.get(slot, lambda groups, lr: torch.optim.SGD(groups, lr, momentum=number))
+
+    ids = [Job.read("baseline", text, EXACT | {slot: written(number)}).id for number in (0.5, 0.5, 0.6)]
+    assert ids[0] == ids[1] != ids[2]

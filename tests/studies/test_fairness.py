@@ -1,0 +1,142 @@
+"""Each idea is judged against a control that differs from it in nothing else, and is tuned as well."""
+
+import math
+
+import pytest
+import torch
+
+import archlab
+from archlab.runs.train import Job
+from archlab.studies.grids import at_point, grid_points
+from archlab.studies.lineup import read_variants
+from archlab.studies.tuning import Search
+from archlab.studies.twins import with_twins
+from helpers import TINY
+from null_ideas import NULL, FeedForward
+from own_layers import Mixer, Plain
+
+QUICK = TINY | {"precision": "fp32", "seeds": 2, "workers": 1, "audit": False, "progress": False}
+UNTUNED = QUICK | {"tune": False}
+
+
+def twin_of(spec, **shared):
+    specs, twins = with_twins(read_variants({"it": spec}), shared)
+    return specs[twins["it"]]
+
+
+def test_a_twin_is_trained_with_its_variants_dropout(text):
+    study = archlab.compare({"favor-twin": {}, "favor": {"dropout": 0.2}}, text, **UNTUNED)
+    ours, twin = (study.settings[label] for label in ("favor", study.twins["favor"]))
+    assert {name for name in ours if ours[name] != twin[name]} == {"attention"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "wanted"),
+    [
+        ({"variant": "favor", "n_features": 8, "ortho_lambda": 0.1, "lr": 1.0}, {"variant": "favor-twin"}),
+        ({"variant": "favor", "depth": "tied"}, {"variant": "favor-twin", "depth": "tied"}),
+        ({"variant": "poh", "route_temp": 2, "norm": "layer"}, {"variant": "poh-twin", "norm": "layer"}),
+        ({"variant": "geometric", "weight_decay": 0}, {"variant": "geometric-twin", "weight_decay": 0}),
+        (
+            {"variant": "neural-ode", "muon_lr_scale": 1, "warmup": 0.5},
+            {"variant": "baseline", "warmup": 0.5},
+        ),
+        ({"feed_forward": FeedForward, "dropout": 0.1}, {"variant": "baseline", "dropout": 0.1}),
+        ({"variant": "poh", "kernel": Plain, "sharpness": 2}, {"variant": "poh"}),
+        ({"mixer": NULL["mixer"]}, {"variant": "baseline"}),
+        ({"mixer": archlab.Attention}, {"variant": "baseline"}),
+        ({"layers": [{"mixer": Mixer}, {}]}, {"variant": "baseline"}),
+        ({"mixer": Mixer}, {"variant": "mixer-twin"}),
+    ],
+)
+def test_a_twin_follows_every_setting_but_the_idea(spec, wanted):
+    assert twin_of(spec) == wanted
+
+
+def test_a_registered_setting_reaches_a_built_in_ideas_twin():
+    archlab.register("damp", base="favor", dropout=0.2, n_features=8)
+    assert twin_of({"variant": "damp"}) == {"variant": "favor-twin", "dropout": 0.2}
+
+
+def test_a_weak_twin_is_named_in_the_verdict(text, tmp_path):
+    study = archlab.compare({"mine": {"mixer": Mixer}}, text, **UNTUNED)
+    (caveat,) = study.caveats
+    assert "its twin mixer-twin" in caveat and caveat in repr(study)
+    assert "proves little" in study.export(tmp_path / "paper").read_text("utf-8")
+
+
+def first(batch_size, seq_len, generator, vocab_size=4, gap=1):
+    ids = torch.randint(vocab_size, (batch_size, seq_len), generator=generator)
+    return ids, ids.roll(gap, 1)
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "cause"),
+    [
+        ({"task": "recall", "max_seq_len": 32}, {"recall_pairs": 1}, "recall_pairs=1, not 8"),
+        ({"task": "recall", "max_seq_len": 32}, {"max_seq_len": 48}, "max_seq_len=48, not 32"),
+        ({"task": "sort"}, {"sort_items": 4}, "sort_items=4, not 16"),
+        ({}, {"task": "sort"}, "task='sort', not 'language'"),
+        ({"task": first}, {"gap": 2}, "other code, options"),
+    ],
+)
+def test_scores_on_different_tasks_are_never_subtracted(shared, own, cause):
+    with pytest.raises(archlab.ArchlabError, match=f"scored on another task.*{cause}"):
+        archlab.compare({"baseline": {}, "other": own}, **QUICK | shared)
+    assert archlab.list_runs().empty
+
+
+def test_a_registered_rate_is_kept_and_its_twin_is_still_tuned(text):
+    archlab.register("slow", kernel=Plain, lr=1e-4)
+    with pytest.warns(archlab.ArchlabWarning, match="slow: it keeps its registered lr=0.0001"):
+        study = archlab.compare(["baseline", "slow"], text, **QUICK)
+    rates = study.table.set_index("variant").lr
+    assert rates.index.tolist() == ["baseline", "slow"] and rates["slow"] == 1e-4 < rates["baseline"]
+    assert len(study.caveats) == 1
+
+
+def test_a_name_in_the_grid_is_an_option_for_one_variant_and_the_setting_for_the_rest():
+    class Dropping(Plain):
+        def __init__(self, n_heads, head_dim, dropout=0.0, steps=1, norm="l1"):
+            super().__init__(n_heads, head_dim)
+
+    archlab.register("mine", kernel=Dropping)
+    specs = read_variants(["baseline", "mine"])
+    points = grid_points({"dropout": [0.0, 0.1], "steps": [2], "norm": ["l2"]}, specs, {})
+    assert points["baseline"] == [{"dropout": 0.0}, {"dropout": 0.1}]
+    options = {"dropout": 0.1, "steps": 2, "norm": "l2"}
+    assert at_point(specs["mine"], points["mine"][1], {}) == {"variant": "mine", "options": options}
+
+
+def test_a_second_confirmation_takes_its_seeds(text):
+    confirmed = archlab.compare(["baseline", "classic"], text, **UNTUNED).confirm()
+    assert confirmed.confirm() is confirmed
+    with pytest.warns(archlab.ArchlabWarning, match="confirmed already"):
+        more = confirmed.confirm(seeds=3)
+    assert more.seeds == [*confirmed.seeds, 2_000_002] and more.split == "test"
+
+
+@pytest.mark.parametrize("best", [-20, -13, -4, 0, 1, 11])
+def test_a_whole_model_or_an_optimizer_finds_its_own_range(best, text):
+    search = Search("mine", {}, Job.read("baseline", text, TINY | {"optimizer": torch.optim.SGD}))
+    while wanted := search.to_bracket():  # it diverges from 8 times the best rate
+        search.trials |= {x: (abs(x - best) if x < best + 3 else math.nan, "") for x in wanted}
+    assert search.best == best and {best - 1, best + 1} <= search.trials.keys() and len(search.trials) <= 14
+
+
+def test_under_equal_time_no_control_has_a_cheaper_loss(text):
+    study = archlab.compare({"mine": {"loss": NULL["loss"]}}, text, equal="time", **UNTUNED)
+    assert study.settings["baseline"]["parts"]["loss"]["name"] == "cross_entropy"
+
+
+@pytest.mark.parametrize("slot", ["feed_forward", "model"])
+def test_equal_parameters_resizes_a_users_part(slot, text):
+    def wide(d_model, d_ff, times=4):
+        return FeedForward(d_model, times * d_ff)
+
+    def model(vocab_size, d_model, d_ff, times=4):
+        return NULL["model"](vocab_size, d_model, 2, 2, times * d_ff)
+
+    mine = {"mine": {slot: wide if slot == "feed_forward" else model, "times": 6}}
+    table = archlab.compare(mine, text, equal="parameters", **UNTUNED | {"d_model": 32}).table
+    assert table.d_model.tolist() == [16, 32] and table.parameters.max() < 1.15 * table.parameters.min()
