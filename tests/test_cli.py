@@ -8,8 +8,9 @@ import archlab
 from archlab.cli import main
 from archlab.models.parts.code import KNOWN
 from helpers import ROOT, SMALL, TINY
+from null_ideas import NULL
 
-LAYERS = ROOT / "tests/own_layers.py"
+LAYERS, NULLS = ROOT / "tests/own_layers.py", ROOT / "tests/null_ideas.py"
 
 
 def flags(settings):
@@ -77,6 +78,36 @@ def test_a_class_in_a_file_is_compared_exported_and_sampled(shell, text, tmp_pat
     KNOWN.clear()
     assert "--layer FILE.py:NAME" in shell("generate", run.id)[2]
     assert shell("generate", run.id, "the", "--max-new-tokens", 9, "--layer", mine)[1] == expected + "\n"
+
+
+@pytest.mark.parametrize("slot", [slot for slot in list(NULL)[:10] if slot != "kernel"])
+def test_a_part_in_a_file_is_the_run_that_python_gives(shell, slot, text):
+    part = f"{NULLS}:{NULL[slot].__name__}"
+    ways = [f"{slot}={part}"], ["baseline", f"--{slot.replace('_', '-')}", part]
+    ids = {
+        json.loads(shell("train", *way, "--corpus", text, "--json", *flags(TINY))[1])["id"] for way in ways
+    }
+    assert ids == {archlab.train("baseline", text, **TINY, **{slot: NULL[slot]}).id}
+
+
+def test_a_file_can_register_a_variant_or_show_its_slot(shell, text, tmp_path):
+    for name, width in (("a", 1), ("b", 2)):
+        (tmp_path / f"{name}.py").write_text(
+            "import archlab\nfrom torch import nn\n"
+            f"def wide(d, d_ff): return nn.Sequential(nn.Linear(d, {width}), nn.Linear({width}, d))\n"
+            "class Vague(nn.Linear):\n    def __init__(self, dim, hidden): super().__init__(dim, dim)\n"
+            "archlab.register('mine', layers=[{'feed_forward': wide}, {}])\n"
+        )
+    common = "--corpus", text, "--json", *flags(TINY)
+    a, b, again = (json.loads(shell("train", f"{tmp_path}/{x}.py:mine", *common)[1]) for x in "aba")
+    assert a["id"] == again["id"] and b["parameters"] == a["parameters"] + 33
+    layers = json.dumps([{"feed_forward": f"{tmp_path}/a.py:wide"}, {}])
+    assert json.loads(shell("train", "--layers", layers, *common)[1])["id"] == a["id"]
+    assert shell("generate", a["id"], "the", "--layer", f"{tmp_path}/a.py:mine")[0] == 0
+    assert "Vague is taken for a mixer" in shell("audit", f"{tmp_path}/a.py:Vague", *flags(SMALL))[2]
+    assert "say which slot" in shell("audit", f"{tmp_path}/a.py:wide")[2]
+    found = json.loads(shell("train", f"{NULLS}:MuonAndAdamW", *common)[1])
+    assert [*found["settings"]["parts"]] == ["optimizer"]
 
 
 def test_init_writes_a_workbook_and_replaces_nothing(shell, tmp_path):

@@ -8,6 +8,7 @@ from archlab.diagnostics.resources import peak_mib
 from archlab.ideas.feedback.analysis.gradients import gradients
 from archlab.seeding import stream
 from helpers import SMALL, TINY, shaken
+from null_ideas import NULL
 from own_layers import Leaky, MaskedMixer, Mixer, Tempered
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -78,6 +79,33 @@ def test_a_users_layer_follows_the_cpus(text, layer):
     test_training_follows_the_cpus(text, "mine")
     report = archlab.audit(archlab.build("mine", vocab_size=20, device="cuda", **SMALL))
     assert report.findings.empty, report
+
+
+@pytest.mark.parametrize("slot", NULL)
+def test_every_slot_follows_the_cpus(text, slot):
+    archlab.register("mine", **{slot: NULL[slot]})
+    test_training_follows_the_cpus(text, "mine")
+    assert archlab.audit(archlab.build("mine", vocab_size=20, device="cuda", **SMALL)).passed
+
+
+def test_a_users_state_resumes_and_opens_on_the_cpu(text, monkeypatch, tmp_path):
+    class Averaging(NULL["norm"]):
+        level = 1.0
+
+        def forward(self, x):
+            if self.training:
+                self.level = 0.9 * self.level + 0.1 * x.detach().float().std((0, 1))
+            return super().forward(x) * self.level
+
+    settings = ON_GPU | {"norm": Averaging, "optimizer": NULL["optimizer"], "precision": "fp32"}
+    whole = archlab.train("baseline", text, **settings)
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "other"))
+    with pytest.raises(ZeroDivisionError):
+        archlab.train("baseline", text, callbacks=[lambda _, row: 1 / (row["step"] - 7)], **settings)
+    steps = []
+    resumed = archlab.train("baseline", text, callbacks=[lambda _, row: steps.append(row)], **settings)
+    assert len(steps) == 5 and resumed.val_loss == pytest.approx(whole.val_loss, abs=1e-3)
+    assert resumed.evaluate("test")["loss"] > 0 and resumed.generate("the", 3)
 
 
 def test_a_users_study_in_workers_and_a_leak_refused(text):

@@ -40,6 +40,7 @@ for root in {roots}:
     import archlab, archlab.bench, archlab.display.drawings, archlab.cli
     from archlab import *
     from archlab.runs.train import Job
+    assert archlab.bench.benchmarks()
     assert archlab.__file__.startswith(root) and archlab.load_run({stored!r}).generate("the", 2)
     jobs = [Job.read(name, {text!r}, {tiny}) for name in {names} if name in archlab.variants()]
     print(json.dumps([job.variant for job in jobs if job.trainer().step()["loss"] > 0]))

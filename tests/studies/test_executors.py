@@ -19,6 +19,7 @@ from archlab.studies import cluster as cluster_module
 from archlab.studies import executors
 from archlab.training import hardware
 from helpers import TINY, python, same_weights, wait_until
+from null_ideas import NULL
 from own_layers import Plain
 
 RUNS = [{"seed": seed} for seed in range(4)]
@@ -235,6 +236,19 @@ def test_a_cluster_trains_a_class_from_a_cell_and_sees_an_edit(dask, text, monke
         monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-here")
         with hardware.threads(1):
             assert archlab.train("mine", text, **TINY).val_loss == there.score[0]
+
+
+def test_a_cluster_takes_every_slot(dask, monkeypatch, tmp_path):
+    def echo(batch_size, seq_len, generator, vocab_size=6):
+        return [torch.randint(vocab_size, (batch_size, seq_len), generator=generator)] * 2
+
+    together = [{slot: NULL[slot] for slot in ("kernel", "feed_forward", "norm", "positions", "loss")}]
+    together += [{"layers": NULL["layers"], "activation": NULL["activation"]}, {"block": NULL["block"]}]
+    together += [{"model": NULL["model"], "optimizer": NULL["optimizer"]}]
+    there = archlab.sweep(together, task=echo, cluster=dask.address, **TINY)
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "here"))
+    here = archlab.sweep(together, task=echo, workers=1, **TINY)
+    assert list(there.run_id) == list(here.run_id) and list(there.score) == pytest.approx(list(here.score))
 
 
 def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):

@@ -4,21 +4,18 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from archlab.bench import training, workloads
+from archlab.bench import slots, training, workloads
 from archlab.bench.scale import Scale
 from archlab.plugins import find, ideas
 
-__all__ = ["BENCHMARKS", "Scale"]
+__all__ = ["Scale", "benchmarks"]
 
-BENCHMARKS: dict[str, Callable[[Scale], pd.DataFrame]] = {
-    "step": training.step,
-    "recipe": training.recipe,
-    "words": training.words,
-    "generate": workloads.generate,
-    "sweep": workloads.sweep,
-    "scaling": workloads.scaling,
-    "perplexity": workloads.perplexity,
-}
-BENCHMARKS |= {
-    name: find(folder, x) for folder, idea in ideas().items() for name, x in idea.benchmarks.items()
-}
+
+def benchmarks() -> dict[str, Callable[[Scale], pd.DataFrame]]:
+    """By name: the core's, then those of the ideas."""
+    ours = training.step, training.recipe, training.words
+    jobs = workloads.generate, workloads.sweep, workloads.scaling, workloads.perplexity
+    theirs = {
+        name: find(folder, x) for folder, idea in ideas().items() for name, x in idea.benchmarks.items()
+    }
+    return {benchmark.__name__: benchmark for benchmark in (*ours, *jobs, slots.slots)} | theirs

@@ -155,21 +155,22 @@ def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -
     """Measure speed and memory, of all benchmarks or those named.
 
     Beside plain PyTorch: step, recipe, words, generate, sweep, scaling, perplexity.
-    Each built-in idea also has one, beside its control; docs/speed.md names them.
+    Beside baseline: slots, and one for each built-in idea, which docs/speed.md names.
     """
-    from archlab.bench import BENCHMARKS, Scale
+    from archlab.bench import Scale, benchmarks
     from archlab.display.tables import write_table
 
-    if stray := set(names) - BENCHMARKS.keys():
-        raise unknown("benchmark", min(stray), BENCHMARKS)
+    known = benchmarks()
+    if stray := set(names) - known.keys():
+        raise unknown("benchmark", min(stray), known)
     tables = {}
-    for name in names or BENCHMARKS:
-        tables[name] = BENCHMARKS[name](Scale.of(profile))
+    for name in names or known:
+        tables[name] = known[name](Scale.of(profile))
         if out:
             write_table(tables[name], out / f"{name}.csv")
         if not as_json:
             body = tables[name].to_string(index=False, na_rep="", float_format="{:.4g}".format)
-            click.echo(f"{name}: {(BENCHMARKS[name].__doc__ or '').splitlines()[0]}\n{body}\n")
+            click.echo(f"{name}: {(known[name].__doc__ or '').splitlines()[0]}\n{body}\n")
     if as_json:
         show(True, tables, "")
 
