@@ -42,6 +42,11 @@ class OneOfTwo(nn.Module):
         return q
 
 
+class Biased(NULL["positions"]):
+    def bias(self, length):
+        return torch.zeros(length, length)
+
+
 class Transposed(Model):
     def forward(self, ids):
         return super().forward(ids).mT
@@ -168,6 +173,7 @@ def test_a_wrong_task_names_its_cause(task, message):
         ({"layers": [{"attention": "favour"}]}, "should be 'softmax'"),
         ({"block": NULL["block"], "feed_forward": FeedForward}, "give one of them, not both"),
         ({"model": Model, "norm": NULL["norm"]}, "has a place for the norm Norm"),
+        ({"mixer": NULL["mixer"], "positions": Biased}, "should ask for `bias` too"),
         ({"model": Model, "inner_iters": 2}, "which the model Model replaces"),
         ({"kernel": Summarising, "learning_rule": "hybrid"}, "cannot carry between blocks"),
         ({"norm": NULL["norm"], "depth": "gated"}, "which the norm Norm replaces"),

@@ -282,3 +282,102 @@ def test_a_runs_own_settings_repeat_it(text):
     while not again.over():
         again.step()
     assert same_weights(again.model, run.model)
+
+
+def optimizer_of(text, optimizer, **more):
+    trainer = Job.read("baseline", text, EXACT | {"optimizer": optimizer} | more).trainer()
+    while not trainer.over():
+        trainer.step()
+    return trainer.optimizers.hook.own
+
+
+def test_what_is_written_into_an_optimizer_reaches_it(text):
+    groups = optimizer_of(text, partial(torch.optim.SGD, weight_decay=0.7), momentum=0.5).param_groups
+    assert {(x["role"] == "vector", x["weight_decay"], x["momentum"]) for x in groups} == {
+        (True, 0, 0.5),
+        (False, 0.7, 0.5),
+    }
+
+
+def test_the_schedule_reaches_an_optimizer_inside_the_users(text):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, groups, lr):
+            super().__init__(groups, {})
+            self.inner = torch.optim.Adam([x for group in groups for x in group["params"]], 2 * lr)
+
+        def step(self):
+            self.inner.step()
+
+    assert optimizer_of(text, Wrapper).inner.param_groups[0]["lr"] == pytest.approx(2 * 0.008 / 10)
+
+
+class Multiplied(null_ideas.FeedForward):
+    def __init__(self, dim, mult=4):
+        super().__init__(dim, dim * mult)
+
+
+class Inert(null_ideas.FeedForward):
+    def forward(self, x):
+        self.auxiliary_loss = x.square().mean().item()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"feed_forward": Multiplied}, "gets d_ff as its `mult`"),
+        ({"feed_forward": Inert}, "auxiliary_loss of Inert is a plain number"),
+        ({"optimizer": torch.optim.AdamW, "beta1": 0.1}, "beta1 has no effect"),
+        ({"optimizer": partial(torch.optim.AdamW, lr=3e-4)}, "rate written into your optimizer"),
+        ({"model": NULL["model"], "dropout": 0.3}, "dropout has no effect on baseline unless Model asks"),
+    ],
+)
+def test_what_would_be_ignored_in_silence_gets_a_warning(how, message, text):
+    with pytest.warns(archlab.ArchlabWarning, match=message):
+        archlab.train("baseline", text, **EXACT | {"steps": 1} | how)
+
+
+def test_positions_can_leave_an_auxiliary_loss_as_a_property(text):
+    class Pulled(null_ideas.Rotary):
+        def __init__(self):
+            super().__init__()
+            self.far = nn.Parameter(torch.tensor(3.0))
+
+        auxiliary_loss = property(lambda self: self.far.square())
+
+    trainer = Job.read("baseline", text, EXACT | {"positions": Pulled, "grad_clip": 0}).trainer()
+    trainer.step()
+    assert trainer.model.stack.blocks[1].attention.positions.own.far.grad == 6
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, nn.CrossEntropyLoss])
+def test_torchs_own_cross_entropy_gets_its_classes_on_the_right_axis(loss, text):
+    square = EXACT | {"max_seq_len": 22, "steps": 3}  # as many as the text has characters
+    ours, theirs = (archlab.train("baseline", text, **square, **x) for x in ({"loss": loss}, {}))
+    assert ours.model.vocab_size == 22 and ours.val_loss == pytest.approx(theirs.val_loss, abs=1e-4)
+
+
+def test_copies_of_a_layer_start_by_the_same_rule():
+    class Encoder(nn.TransformerEncoder):
+        def __init__(self, d_model, n_heads):
+            super().__init__(nn.TransformerEncoderLayer(d_model, n_heads, 64, batch_first=True), 2)
+
+        def forward(self, x, mask):
+            return super().forward(x, mask)
+
+    first, second = (x.linear1 for x in build(block=Encoder).stack.blocks[0].own.layers)
+    assert 0.015 < second.weight.std() < 0.025 and not second.bias.any()
+    assert not torch.equal(first.weight, second.weight)
+
+
+def test_a_kernel_stored_before_it_could_ask_for_anything_is_given_nothing():
+    class Old(null_ideas.Plain):
+        def forward(self, q, k, v, bias, shared=None):
+            self.got = shared
+            return super().forward(q, k, v, bias)
+
+    model = build(kernel=Old, mixer=None)
+    stored = model.config.model_copy(update={"layer": model.config.own("kernel"), "parts": None})
+    for each, wanted in ((model, {}), (type(model)(stored, 20), None)):
+        each(IDS)
+        assert each.stack.blocks[0].attention.kernel.own.got == wanted

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -69,6 +70,38 @@ class Slowing(torch.optim.Optimizer):
                 weight -= group["lr"] * group["fade"] * weight.grad.sign() * (1 / count + 1 / self.steps)
 
 
+class Late(Plain):
+    """Changes only after the first few steps, and in torch's own layers too."""
+
+    def __init__(self, n_heads, head_dim):
+        super().__init__(n_heads, head_dim)
+        self.t, self.drop, self.gain = 0, nn.Dropout(0.0), nn.Parameter(torch.ones(1))
+        self.dice = random.Random(0), np.random.RandomState(0)
+
+    def change(self):
+        self.drop.p, self.recent = 0.5, deque(maxlen=2)
+        self.gain.requires_grad_(False)
+
+    def forward(self, q, k, v, mask):
+        self.t += self.training
+        if self.training and self.t == 5:
+            self.change()
+        if self.training and self.t >= 5:
+            self.recent.append(self.dice[0].random() + self.dice[1].rand())
+        return self.drop(super().forward(q, k, v, mask)) * self.gain * (1 + sum(getattr(self, "recent", ())))
+
+
+class Switching(Late):
+    squash = None
+
+    def change(self):
+        super().change()
+        self.squash = torch.tanh
+
+    def forward(self, *given):
+        return (self.squash or torch.clone)(super().forward(*given))
+
+
 class Growing:
     def __init__(self):
         self.weight = 0.0
@@ -82,6 +115,7 @@ class Growing:
     "how",
     [
         {"kernel": Counting},
+        {"kernel": Late},
         {"optimizer": Slowing},
         {"optimizer": MuonAndAdamW},
         {"penalty": Growing},
@@ -122,6 +156,28 @@ def test_state_that_cannot_be_saved_is_named_and_its_run_starts_again(text, monk
         assert straight_and_resumed(text, monkeypatch, tmp_path, kernel=Ticking)[1] == 1
     report = archlab.audit(archlab.build("baseline", vocab_size=9, kernel=Ticking, **SMALL))
     assert report.findings.check.tolist() == ["repeatable"] and "an iterator" in repr(report)
+
+
+def test_something_made_during_training_that_cannot_be_put_back_is_noticed(text, monkeypatch, tmp_path):
+    with pytest.warns(archlab.ArchlabWarning) as caught:
+        assert straight_and_resumed(text, monkeypatch, tmp_path, kernel=Switching)[1] == 1
+    assert all(any(words in str(x.message) for x in caught) for words in ("starts again", "could not save"))
+
+
+def test_an_object_of_the_users_is_never_trained_in_place(text):
+    class Annealed:
+        t = 0
+
+        def __call__(self, logits, targets):
+            self.t += 1
+            return NULL["loss"](logits / (1 + 1 / self.t), targets)
+
+    net, loss = NULL["model"](22, 16, 2, 1, 8), Annealed()
+    before = net.table.weight.clone()
+    first, second = (
+        archlab.train("baseline", text, model=lambda v: net, loss=loss, **EXACT) for _ in range(2)
+    )
+    assert first.id == second.id and loss.t == 0 and torch.equal(net.table.weight, before)
 
 
 def numbered():

@@ -13,10 +13,20 @@ from archlab.studies.tuning import Search
 from archlab.studies.twins import with_twins
 from helpers import TINY
 from null_ideas import NULL, FeedForward
+from null_ideas import Mixer as RotatingMixer
 from own_layers import Mixer, Plain
 
 QUICK = TINY | {"precision": "fp32", "seeds": 2, "workers": 1, "audit": False, "progress": False}
 UNTUNED = QUICK | {"tune": False}
+
+
+class Attention(Mixer):
+    """Named like archlab's, whose positions it lacks."""
+
+
+class Holding(torch.nn.Sequential):
+    def __init__(self, d_model, n_heads):
+        super().__init__(Attention(d_model, n_heads), archlab.FeedForward(d_model, 8))
 
 
 def twin_of(spec, **shared):
@@ -47,6 +57,9 @@ def test_a_twin_is_trained_with_its_variants_dropout(text):
         ({"mixer": archlab.Attention}, {"variant": "baseline"}),
         ({"layers": [{"mixer": Mixer}, {}]}, {"variant": "baseline"}),
         ({"mixer": Mixer}, {"variant": "mixer-twin"}),
+        ({"mixer": lambda d, h: RotatingMixer(d, h)}, {"variant": "baseline"}),
+        ({"block": Holding}, {"variant": "mixer-twin"}),
+        ({"optimizer": torch.optim.SGD, "momentum": 0.5}, {"variant": "baseline"}),
     ],
 )
 def test_a_twin_follows_every_setting_but_the_idea(spec, wanted):
@@ -56,6 +69,31 @@ def test_a_twin_follows_every_setting_but_the_idea(spec, wanted):
 def test_a_registered_setting_reaches_a_built_in_ideas_twin():
     archlab.register("damp", base="favor", dropout=0.2, n_features=8)
     assert twin_of({"variant": "damp"}) == {"variant": "favor-twin", "dropout": 0.2}
+
+
+def test_untuned_a_twin_follows_the_rate_too_unless_it_was_given_one():
+    specs, twins = with_twins(read_variants({"favor": {"lr": 1e-4, "dropout": 0.2}}), {}, tuned=False)
+    assert twins == {"favor": "favor-twin"} and specs["favor-twin"]["lr"] == 1e-4
+    listed = read_variants({"favor-twin": {"lr": 1e-2}, "favor": {"lr": 1e-4}})
+    assert with_twins(listed, {}, tuned=False)[0] == listed
+
+
+def test_a_built_in_choice_ablates_a_part_and_a_studys_choice_is_for_the_others(text):
+    archlab.register("both", norm=NULL["norm"], optimizer=torch.optim.SGD, momentum=0.5)
+    archlab.register("ablated", base="both", norm="rms")
+    specs = {"both": {}, "ablated": {}, "neither": {"variant": "ablated", "optimizer": "muon"}}
+    settings = archlab.compare(specs, text, optimizer="adamw", **UNTUNED).settings
+    assert [list(settings[x]["parts"] or ()) for x in specs] == [["norm", "optimizer"], ["optimizer"], []]
+    assert settings["baseline"]["optimizer"] == "adamw"
+
+
+@pytest.mark.parametrize("how", [{"size": "tiny"}, {"equal": "parameters"}])
+def test_a_registered_size_is_not_replaced_in_silence(how, text):
+    archlab.register("wide", d_model=32)
+    with pytest.warns(archlab.ArchlabWarning, match="wide was registered with"):
+        archlab.compare(
+            ["baseline", "wide"], text, 2, tune=False, audit=False, workers=1, steps=1, n_layers=1, **how
+        )
 
 
 def test_a_weak_twin_is_named_in_the_verdict(text, tmp_path):
@@ -91,7 +129,7 @@ def test_a_registered_rate_is_kept_and_its_twin_is_still_tuned(text):
     with pytest.warns(archlab.ArchlabWarning, match="slow: it keeps its registered lr=0.0001"):
         study = archlab.compare(["baseline", "slow"], text, **QUICK)
     rates = study.table.set_index("variant").lr
-    assert rates.index.tolist() == ["baseline", "slow"] and rates["slow"] == 1e-4 < rates["baseline"]
+    assert rates["slow"] == 1e-4 < rates["slow-twin"] == rates["baseline"]
     assert len(study.caveats) == 1
 
 

@@ -16,10 +16,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from archlab.diagnostics.probe import Path, Probe, change
+from archlab.models.parts.adapters import UserPositions
 from archlab.models.parts.blame import Line, fault, is_users
 from archlab.models.parts.user_part import UserPart, user_parts
 
 _ROUNDING = 1e-5
+_CALLS = UserPart.call.__code__, UserPositions.forward.__code__
 
 
 @dataclass(eq=False)
@@ -56,9 +58,7 @@ def _caller() -> tuple[UserPart | None, Line | None]:
     """The innermost part that is running, and the user's line inside it."""
     line = None
     for frame, number in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name in ("call", "_use") and isinstance(
-            part := frame.f_locals.get("self"), UserPart
-        ):
+        if frame.f_code in _CALLS and (part := frame.f_locals["self"]):
             return part, line
         line = line or (Line(frame.f_code, number) if is_users(frame) else None)
     return None, None

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from archlab.errors import ArchlabError
 from archlab.models.config import ModelConfig
 from archlab.models.parts.blame import fault, line_of
 from archlab.models.parts.fingerprint import Fingerprint
+from archlab.models.parts.reusable import Attention
 from archlab.models.parts.slots import (
     SLOTS,
     asked,
@@ -39,7 +41,9 @@ def accepts(function: Any, count: int, names: Collection[str] = ()) -> bool:
 
 
 def _forward(part: Any) -> Any:
-    return getattr(underlying(part), "forward", None)
+    """Of a class, or of the first module's class that a function names, since it most likely builds that."""
+    kinds: list[Any] = [underlying(part)] if isinstance(underlying(part), type) else Fingerprint(part).classes
+    return next((kind.forward for kind in kinds if issubclass(kind, nn.Module)), None)
 
 
 def check(slot: str, part: Any) -> None:
@@ -50,6 +54,8 @@ def check(slot: str, part: Any) -> None:
     if not isinstance(kind, type):
         if rule.built is None and not accepts(part, len(rule.called), _named(part, slot)):
             raise fault(slot, name, f"should take ({', '.join(rule.called)})", line_of(part))
+        return
+    if rule.built is None and not issubclass(kind, nn.Module):
         return
     if rule.in_network and not issubclass(kind, nn.Module):
         raise fault(slot, name, "should be a subclass of nn.Module", line_of(kind, "__init__"))
@@ -86,7 +92,7 @@ def guess_slot(part: Any) -> tuple[str, bool]:
     if first == "vocab_size" or second == "d_ff":
         return "model" if first == "vocab_size" else "feed_forward", True
     if len(positional(part, "mixer")) == 2 and accepts(forward, 2, asked(forward, "mixer")):
-        return "mixer", "head" in second and "block" not in kind.__name__.lower()
+        return "mixer", "head" in second and not re.search("block|layer|coder|former", kind.__name__, re.I)
     return "", True
 
 
@@ -101,14 +107,23 @@ def takes(slot: str, part: Any, name: str, settings: Collection[str] = ()) -> bo
     if any(one.name == name and one.kind != one.VAR_KEYWORD for one in arguments):
         return True
     any_name = any(one.kind == one.VAR_KEYWORD for one in arguments)
-    return any_name and not difflib.get_close_matches(name, [*settings, "size"], cutoff=0.8)
+    return any_name and not difflib.get_close_matches(
+        name, {*settings, "size"} - {"parts", "layers"}, cutoff=0.8
+    )
 
 
 def is_positioned(slot: str, part: Any) -> bool:
     """Whether a mixer or a block applies the recipe's positions: by `rotate`, or by `archlab.Attention`."""
     if slot not in ("mixer", "block"):
         return False
-    return "rotate" in asked(_forward(part), slot) or "Attention" in Fingerprint(part).names
+    return "rotate" in asked(_forward(part), slot) or Attention in Fingerprint(part).classes
+
+
+def is_as_first_released(slot: str, part: Any) -> bool:
+    """Whether it is a kernel or mixer that asks for nothing new. Stored runs have those under `layer`."""
+    if slot not in ("kernel", "mixer"):
+        return False
+    return not is_positioned(slot, part) and not {"rotate", "shared"} & {*asked(_forward(part), slot)}
 
 
 def stated_vocabulary(task: Any) -> int | None:
@@ -145,6 +160,6 @@ def record(
         for key in unset
         if slot == "task" or (SLOTS[slot].in_network and key not in ModelConfig.model_fields)
     ]
-    masked = slot in ("mixer", "block") and "mask" in asked(_forward(part), slot)
+    masked = slot in ("mixer", "block", "model") and "mask" in asked(_forward(part), slot)
     found = {"kind": slot, "name": name_of(part), "code": code, "options": options, "masked": masked}
     return found | {"positioned": is_positioned(slot, part), "needs": needs or None}

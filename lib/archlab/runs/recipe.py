@@ -79,10 +79,13 @@ class Recipe:
         """Of the user's own. A task is what an idea is tried on."""
         return bool(self.layers or self.parts.keys() - {"task"})
 
+    def without(self, slots: Collection[str]) -> "Recipe":
+        """And without the options that only those parts took."""
+        kept = replace(self, parts={k: x for k, x in self.parts.items() if k not in slots}, options={})
+        return replace(kept, options={name: x for name, x in self.options.items() if kept.takes(name)})
+
     def without_idea(self) -> "Recipe":
-        plain = replace(self, parts={slot: x for slot, x in self.parts.items() if slot == "task"}, layers=())
-        options = self.options.items()
-        return replace(plain, options={k: x for k, x in options if replace(plain, options={}).takes(k)})
+        return replace(self, layers=()).without(self.parts.keys() - {"task"})
 
     def arguments(self) -> dict[str, Any]:
         return {k: x for slot, part in self.filled() for k, x in own_parts.option_names(slot, part).items()}
@@ -91,16 +94,23 @@ class Recipe:
         """Whether `name` is an option of one of the parts."""
         return name in self.options or any(own_parts.takes(*pair, name, settings) for pair in self.filled())
 
+    def displaced_by(self, keywords: Mapping[str, Any]) -> set[str]:
+        """The filled slots for which these name a built-in choice, such as `norm="layer"`."""
+        named = (
+            slot
+            for slot in self.parts
+            if isinstance(keywords.get(slot), str) and not _is_part(keywords[slot])
+        )
+        return {slot for slot in named if not self.takes(slot)}
+
     def _with_part(self, slot: str, given: Any) -> "Recipe":
         part, base, changes = _checked(slot, given), self.base, self.changes
-        displaced = ("kernel", "mixer") if slot in ("kernel", "mixer") else (slot,)
-        kept = replace(self, parts={k: x for k, x in self.parts.items() if k not in displaced}, options={})
+        kept = self.without(("kernel", "mixer") if slot in ("kernel", "mixer") else (slot,))
         if slot in ("mixer", "block") and not own_parts.is_positioned(slot, part) and base != "mixer-twin":
             base, changes = (
                 ("mixer-twin", changes) if base == "baseline" else (base, {**FOR_MIXERS, **changes})
             )
-        options = {name: value for name, value in self.options.items() if kept.takes(name)}
-        return Recipe(base, changes, {**kept.parts, slot: part}, self.layers, options)
+        return Recipe(base, changes, {**kept.parts, slot: part}, self.layers, kept.options)
 
     def taking(
         self, keywords: Mapping[str, Any], settings: Collection[str]
@@ -115,6 +125,8 @@ class Recipe:
             # What a part's constructor names is still its option, even if a slot has that name.
             if callable(rest[slot]) or (_is_part(rest[slot]) and not made.takes(slot)):
                 made = made._with_part(slot, rest.pop(slot))
+        if not recorded_parts(rest) and made.displaced_by(rest):
+            made = made.without(made.displaced_by(rest))
         for slot in rest.keys() & SLOTS.keys() - {*settings}:
             if not made.takes(slot) and (given := rest.pop(slot)) is not None:
                 own_parts.check(slot, given)
@@ -140,9 +152,8 @@ class Recipe:
             }
 
         parts, values = described(self.parts), {}
-        for slot in ("kernel", "mixer"):  # stored runs have these under `layer`
-            if slot in parts and not parts[slot]["positioned"]:
-                values["layer"] = parts.pop(slot)
+        for slot in (slot for slot, part in self.parts.items() if own_parts.is_as_first_released(slot, part)):
+            values["layer"] = parts.pop(slot)
         values |= {"parts": parts} if parts else {}
         values |= {"layers": [*map(described, self.layers)]} if self.layers else {}
         return values | ({"task": "own"} if "task" in parts else {})

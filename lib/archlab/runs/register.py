@@ -23,6 +23,7 @@ def register(name: str, *, base: str = "baseline", **keywords: Any) -> None:
         raise ArchlabError(f"register takes a name first, such as 'mine', not {name!r}")
     if name in VARIANTS or name.endswith(TWIN):
         raise ArchlabError(f"{name!r} is kept for a built-in variant or a twin; choose another name")
+    keywords = {key: x for key, x in keywords.items() if x is not None or key not in ("kernel", "mixer")}
     made, keywords = with_parts(recipe(base), keywords)
     # Here, a name that is both a part's argument and a setting is the argument, if it is optional.
     arguments = {

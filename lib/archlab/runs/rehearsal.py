@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,6 +35,7 @@ _met: dict[str, bool] = {}
 class Rehearsal(NamedTuple):
     flops_per_token: int
     resumable: bool  # whether a checkpoint holds all of its state
+    warnings: list[str]
 
 
 def rehearse(job: "Job", root: Path) -> Rehearsal:
@@ -50,7 +52,9 @@ def rehearse(job: "Job", root: Path) -> Rehearsal:
         _check_parts(trainer.model, known)
         resumable = _resumes(trainer, trial)
         _score_windows(trainer.model, job)
-        found = Rehearsal(flops_per_token(trainer.model, job.settings.max_seq_len), resumable)
+        found = Rehearsal(
+            flops_per_token(trainer.model, job.settings.max_seq_len), resumable, [*_warnings(trainer)]
+        )
     write_atomically(path, json.dumps(found._asdict()).encode())
     return found
 
@@ -69,10 +73,17 @@ def _check_parts(model: Any, known: set[Tensor]) -> None:
             raise ArchlabError(f"nothing in this model has a place for the {lost.kind} {lost.name}")
 
 
+def _warnings(trainer: Trainer) -> Iterator[str]:
+    for name in {part.part.name for part in user_parts(trainer.model) if part.inert_loss}:
+        yield f"the auxiliary_loss of {name} is a plain number, with no gradient; leave the tensor itself"
+    if trainer.optimizers.ignores_rate:
+        yield "the rate written into your optimizer has no effect, as each group has its own; pass `lr`"
+
+
 def _resumes(straight: Trainer, job: "Job") -> bool:
     """Whether one that starts from its state takes the same steps, and no class or global holds any more."""
     resumed = job.trainer()
-    resumed.restore(
+    whole = resumed.restore(
         copy.deepcopy({k: {n: x.detach() for n, x in its.items()} for k, its in straight.state().items()}),
         [*straight.history],
     )
@@ -83,7 +94,7 @@ def _resumes(straight: Trainer, job: "Job") -> bool:
         for a, b in zip(ours, theirs, strict=True)
         for x in ("loss", "grad_norm")
     )
-    return not any(gaps) and not changed(dict(straight.code))
+    return whole and not any(gaps) and not changed(dict(straight.code))
 
 
 def try_scoring(job: "Job", length: int) -> None:

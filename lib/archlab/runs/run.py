@@ -22,6 +22,7 @@ from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import make_language_model
 from archlab.models.parts.code import capture
 from archlab.models.parts.slots import SLOTS, name_of
+from archlab.models.parts.user_part import user_parts
 from archlab.runs import registry, store
 from archlab.runs.recipe import recorded_parts
 from archlab.runs.settings import Settings, describe
@@ -163,6 +164,8 @@ class Run:
                 raise ArchlabError(
                     f"the weights of run {self.id} do not fit {' and '.join(map(name_of, self._given))}"
                 ) from error
+        for name in {part.part.name for part in user_parts(model) if part.lost_state}:
+            warn(f"{name} had state that run {self.id} could not save, so this model may score otherwise")
         return model.eval()
 
     @cached_property

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.models.config import ModelConfig
-from archlab.models.parts.slots import SLOTS, name_of
+from archlab.models.parts.slots import SLOTS
 from archlab.plugins import ideas, with_ideas
 from archlab.runs import own_parts, registry
 from archlab.runs.recipe import Recipe, recorded_parts
+from archlab.runs.unheeded import OF_OPTIMIZERS, unheeded
 from archlab.runs.variants import SIZES, VARIANTS
 from archlab.training.config import READ_AHEAD, TrainingConfig
 
@@ -30,7 +31,6 @@ ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
     **{name: switch for idea in ideas().values() for name, switch in idea.only_with.items()},
 }
 _RECORDS = ("layer", "parts", "layers")  # the settings that hold a user's parts
-_SIZES = ("d_model", "n_heads", "n_layers", "d_ff", "max_seq_len", "layer_index")
 
 if TYPE_CHECKING:
     _Composed = TrainingConfig
@@ -106,6 +106,8 @@ def split_options(
             and not recorded_parts({name: settings[name]})
         ):
             flat.append(name)
+    if "optimizer" in recipe.parts and not recorded_parts(settings):  # these could reach no other optimizer
+        flat += [name for name in OF_OPTIMIZERS if name in settings and recipe.takes(name)]
     return settings, {name: settings.pop(name) for name in flat} | dict(options)
 
 
@@ -123,37 +125,10 @@ def settings_of(variant: str, recipe: Recipe, overrides: Mapping[str, Any]) -> S
     if (task := recipe.parts.get("task")) and values.get("vocab_size") is None:
         values["vocab_size"] = own_parts.stated_vocabulary(task)
     settings = Settings.read(values)
-    _warn_of_idle(variant, recipe, settings)
-    _warn_of_unfollowed(recipe, settings, {*recipe.options, *stored, *options})
+    usual, given = Settings.read(VARIANTS[recipe.base]), {*recipe.options, *stored, *options}
+    for message in dict.fromkeys(unheeded(variant, recipe, settings, usual, given)):
+        warn(message)
     return settings
-
-
-def _warn_of_idle(variant: str, recipe: Recipe, settings: Settings) -> None:
-    usual = Settings.read(VARIANTS[recipe.base])
-    idle = {name: f"{switch}={getattr(settings, switch)!r}" for name, switch in settings.idle().items()}
-    idle |= {
-        slot: f"{slot}={name_of(recipe.parts[slot])}" for slot in {"norm", "activation"} & recipe.parts.keys()
-    }
-    for name, reason in idle.items():
-        if getattr(settings, name) != getattr(usual, name):
-            warn(f"{name} has no effect on {variant} with {reason}")
-    if settings.layers and len(settings.layers) > settings.n_layers:
-        warn(
-            f"{variant} lists {len(settings.layers)} layers, "
-            f"and n_layers={settings.n_layers} leaves the last out"
-        )
-
-
-def _warn_of_unfollowed(recipe: Recipe, settings: Settings, given: set[str]) -> None:
-    """An argument with a default is an option, even if it is named like a size."""
-    sizes = settings.model_dump(include={*_SIZES}) | {"d_ff": settings.ff_width}
-    for slot, part in recipe.filled():
-        for name, one in own_parts.option_names(slot, part).items():
-            if name in _SIZES and name not in given and one.default not in (one.empty, None, sizes.get(name)):
-                warn(
-                    f"{name_of(part)} keeps its default {name}={one.default!r}; "
-                    "without one it would get the model's"
-                )
 
 
 def describe(variant: str, settings: Mapping[str, Any]) -> str:

@@ -145,16 +145,18 @@ def execute(job: Job, root: Path, progress: bool = False, callbacks: Sequence[Ca
         except store.DamagedError as damage:
             folder.set_aside(damage, "the run is trained again")
         tried = rehearse(job, root) if job.code else None
+        for message in tried.warnings if tried else ():
+            warn(message)
         trainer = job.trainer()
         record = _new_record(job, trainer.model, tried)
         checkpoint = folder.load_checkpoint(mend=True)
-        if checkpoint and tried and not tried.resumable:
+        if checkpoint and not ((tried is None or tried.resumable) and trainer.restore(*checkpoint)):
             warn(
                 f"run {job.id} starts again, since a part of {job.variant} keeps state that cannot be saved, "
-                "as in a global, a class attribute or an iterator; keep numbers and tensors on `self`"
+                "such as a global, an iterator or a new object; keep numbers and tensors on `self`"
             )
+            trainer = job.trainer() if trainer.history else trainer
         elif checkpoint:
-            trainer.restore(*checkpoint)
             # Sums are split by thread, so an exact resume needs the count the run began with.
             before = folder.record() or record
             record["hardware"]["threads"], record["created"] = (

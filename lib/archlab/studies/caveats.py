@@ -1,48 +1,66 @@
 """What a reader must know before trusting a verdict."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 
+from archlab.errors import warn
+from archlab.models.attention.layer import Attention
 from archlab.models.parts.survey import throwaway
-from archlab.models.parts.user_part import user_parts
+from archlab.models.parts.user_part import UserPart, user_parts
 from archlab.runs.train import Job
+from archlab.studies.tuning import Search
 from archlab.tasks.selection import make_model
 from archlab.training.roles import by_role
 
 
-def of_parts(job: Job) -> Iterator[str]:
+def before_training(searches: Iterable[tuple[Search, Job]]) -> dict[str, list[str]]:
+    """By label. Each is given as a warning too, while there is time to mend it."""
+    notes: dict[str, list[str]] = {}
+    for search, job in searches:
+        kept = f"it keeps its registered lr={job.settings.lr:g}, while the others are tuned"
+        for note in (*[kept] * search.fixed, *(_of_parts(job) if job.code else ())):
+            if note not in notes.setdefault(search.label, []):
+                notes[search.label].append(note)
+                warn(f"{search.label}: {note}")
+    return notes
+
+
+def _of_parts(job: Job) -> Iterator[str]:
     """Ways in which a user's part is not trained as its control is."""
-    if not job.code:
-        return
     with throwaway():
-        model = make_model(job.corpus, job.settings)
-    settings, plain = job.settings, set(by_role(model)["other"])
-    for part in user_parts(model):
+        model, settings = make_model(job.corpus, job.settings), job.settings
+    parts, by_adamw = user_parts(model), set(by_role(model)["other"])
+    for part in parts:
         if part.place in model.survey.loud:
             yield (
                 f"the output of {part.part.name} does not start at 0 as its control's does, which "
                 "alone can move a short run by 0.04 nats; pass zero_init=False to start both alike"
             )
-        # Weights as large as one of the control's, which the user did not leave to AdamW on purpose.
-        for _, module in part.theirs():
-            silent = not (hasattr(module, "parameter_roles") or hasattr(part.own, "parameter_roles"))
-            silent &= not hasattr(part.own, "optimizers") and not isinstance(module, nn.Linear | nn.Embedding)
-            for name, weight in module.named_parameters(recurse=False):
-                large = (
-                    weight in plain
-                    and weight.numel() >= settings.d_model**2
-                    and settings.d_model in weight.shape
-                )
-                if silent and large and settings.optimizer == "muon" and not settings.own("optimizer"):
-                    yield (
-                        f"AdamW trains {type(module).__name__}.{name}, while Muon trains its control's "
-                        "matrices; give it a role in `parameter_roles`"
-                    )
-    mixers = [layer.own("mixer") or layer.own("block") for layer in settings.each_layer()]
-    if settings.positions == "rotary" and all(part and not part.positioned for part in mixers):
+        if settings.optimizer == "muon" and not settings.own("optimizer"):
+            for name in (name for name, weight in _unnamed_matrices(part) if weight in by_adamw):
+                yield f"AdamW trains {name}, and Muon its control's matrices; name it in `parameter_roles`"
+    rotated = any("rotate" in part.asks for part in parts) or any(
+        isinstance(x, Attention) for x in model.modules()
+    )
+    if settings.positions == "rotary" and not (rotated or settings.own("model") or settings.own("positions")):
         yield "no layer asks for `rotate`, so the model has no positions while its control has rotary ones"
+    if (whole := settings.own("model")) and not (settings.causal or whole.masked):
+        yield f"its control reads the whole sequence, and {whole.name} is not told to; ask for `mask`"
+
+
+def _unnamed_matrices(part: UserPart) -> Iterator[tuple[str, Tensor]]:
+    """Bare weights as large as one of the control's, of which the user has said nothing."""
+    width = part.config.d_model
+    for _, module in part.theirs():
+        named = any(
+            hasattr(x, name) for x in (module, part.own) for name in ("parameter_roles", "optimizers")
+        )
+        if not named and not isinstance(module, nn.Linear | nn.Embedding):
+            for name, weight in module.named_parameters(recurse=False):
+                if weight.numel() >= width**2 and width in weight.shape:
+                    yield f"{type(module).__name__}.{name}", weight
 
 
 def of_twins(
@@ -51,23 +69,11 @@ def of_twins(
     """Beating or matching a twin proves little if the twin is weak."""
     rows = table.set_index("variant")
     for label, twin in twins.items():
+        part = jobs[label].settings.own("mixer") or jobs[label].settings.own("block")
         if rows.verdict[twin] == "worse":
             if rows.twin_verdict[label] in ("better", "equivalent"):
-                gap = rows.difference[twin]
-                yield (
-                    label,
-                    f"its twin {twin} is {gap:.2f} nats worse than the control, so matching it proves little",
-                )
-        elif _gave_up_positions(jobs[label]) and (rows.verdict[twin] != "equivalent"):
-            yield (
-                label,
-                (
-                    f"its twin {twin} lacks baseline's rotary positions and is much weaker, so "
-                    "beating it proves little; ask for `rotate` in your forward, or list baseline too"
-                ),
-            )
-
-
-def _gave_up_positions(job: Job) -> bool:
-    part = job.settings.own("mixer") or job.settings.own("block")
-    return bool(part and not part.positioned)
+                gap = f"{rows.difference[twin]:.2f} nats worse than the control"
+                yield label, f"its twin {twin} is {gap}, so matching or beating it proves little"
+        elif part and not part.positioned and rows.verdict[twin] != "equivalent":
+            weak = f"its twin {twin} lacks baseline's rotary positions and is much weaker"
+            yield label, f"{weak}, so beating it proves little; ask for `rotate` in your forward"

@@ -121,6 +121,8 @@ def _plan(
             raise ArchlabError(f"{label} sets its own lr, which tuning would replace; pass tune=False")
         if _FITTED[equal] in spec and label != baseline:
             raise ArchlabError(f"{label} sets its own {_FITTED[equal]}, which equal={equal!r} would replace")
+        if _FITTED[equal] in registry.recipe(lineup.variant_of(spec, settings)).changes and label != baseline:
+            warn(f"{label} was registered with its own {_FITTED[equal]}, which equal={equal!r} replaces")
     searches = [tuning.Search(*point, job) for point, job in zip(points, jobs, strict=True)]
     for search in searches:
         rate = registry.recipe(search.job.variant).changes.get("lr")
@@ -188,17 +190,9 @@ def _study(
         for job in jobs.values():  # on a cluster, each worker does this before it trains
             if job.code and where["cluster"] is None:
                 with within_memory(job.memory_needed, pick_device(job.settings.device)):
-                    rehearse(job, runs_dir())
-        notes: dict[str, list[str]] = {}
-        for name, search in searches.items():
-            kept = [
-                f"it keeps its registered lr={search.job.settings.lr:g}, while the others are tuned"
-            ] * search.fixed
-            notes[search.label] = [
-                *dict.fromkeys([*notes.get(search.label, ()), *kept, *caveats.of_parts(jobs[name])])
-            ]
-        for label, note in ((label, note) for label, its in notes.items() for note in its):
-            warn(f"{label}: {note}")
+                    for message in rehearse(job, runs_dir()).warnings:
+                        warn(message)
+        notes = caveats.before_training([(search, jobs[name]) for name, search in searches.items()])
         if equal == "time":
             jobs = budgets.equal_time(jobs, control)
         for name, search in searches.items():

@@ -40,9 +40,15 @@ def variant_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
     return spec.get("variant", shared.get("variant", "baseline"))
 
 
+def shared_with(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A study's `optimizer="adamw"` is for the variants that have no optimizer of their own, and so on."""
+    own = registry.recipe(variant_of(spec, shared)).displaced_by(shared) - {"task"}
+    return {name: value for name, value in shared.items() if name not in own}
+
+
 def recipe_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     """A variant's recipe, with any parts that the study gives it, and its other keywords."""
-    given = {name: value for name, value in {**shared, **spec}.items() if name != "variant"}
+    given = {name: x for name, x in {**shared_with(spec, shared), **spec}.items() if name != "variant"}
     return with_parts(registry.recipe(variant_of(spec, shared)), given)
 
 
@@ -56,6 +62,7 @@ def unchecked_settings(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Se
 
 def warn_of_overridden(specs: Specs, shared: Mapping[str, Any]) -> None:
     """A setting for all beats a registered variant's own, which may be the very thing that it tests."""
+    shared = SIZES.get(str(shared.get("size")), {}) | dict(shared)
     for label, spec in specs.items():
         recipe = registry.recipe(variant_of(spec, shared))
         own = {**recipe.changes, **recipe.parts} | ({"layers": [*recipe.layers]} if recipe.layers else {})

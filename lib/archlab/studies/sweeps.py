@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 from pydantic import Field
+from torch.utils._pytree import tree_map
 
 from archlab.data.corpus import Corpus, DataConfig
 from archlab.errors import ArchlabError
@@ -20,7 +21,7 @@ from archlab.runs.settings import Settings
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import connect
 from archlab.studies.executors import Executor, Local
-from archlab.studies.lineup import recipe_of
+from archlab.studies.lineup import recipe_of, shared_with
 from archlab.tasks.parsing.treebank import Treebank
 from archlab.tasks.selection import MEASURES
 
@@ -123,7 +124,9 @@ def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Ma
     for spec, variant, recipe in zip(specs, variants, recipes, strict=True):
         # An option of one variant's part, given to all, is not for the others to refuse.
         options = _without_others(shared.get("options") or {}, recipe, recipes, ())
-        settings = _without_others(shared, recipe, recipes, Settings.model_fields) | dict(spec)
+        settings = _without_others(shared_with(spec, shared), recipe, recipes, Settings.model_fields) | dict(
+            spec
+        )
         if isinstance(own := spec.get("options") or {}, Mapping):
             settings["options"] = {name: value for name, value in options.items() if name not in spec} | dict(
                 own
@@ -134,6 +137,11 @@ def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Ma
         if isinstance(read := jobs[-1].corpus, Corpus | Treebank):
             loaded[data] = read
     return jobs
+
+
+def _shown(given: Any) -> Any:
+    """With each part as its name."""
+    return tree_map(lambda x: name_of(x) if callable(x) else x, given)
 
 
 def sweep(
@@ -160,6 +168,9 @@ def sweep(
     for name in dict.fromkeys(name for spec in runs for name in spec if name not in table):
         pairs = zip(jobs, runs, strict=True)  # `size` is shorthand, which a job's settings do not keep
         given = ((job, {**settings, **spec}.get(name)) for job, spec in pairs)
-        values = [name_of(x) if callable(x) else getattr(job.settings, name, x) for job, x in given]
+        values = [
+            _shown(x) if callable(x) or name in ("layers", "parts") else getattr(job.settings, name, x)
+            for job, x in given
+        ]
         table.insert(table.columns.get_loc("score"), name, values)
     return table

@@ -6,6 +6,7 @@ from typing import Any
 from archlab.plugins import ideas
 from archlab.runs import registry
 from archlab.runs.settings import Settings, with_parts
+from archlab.runs.unheeded import OF_OPTIMIZERS
 from archlab.runs.variants import FAMILIES, TWINS, VARIANTS
 from archlab.studies.lineup import SCALE, Specs, recipe_of, unchecked_settings, variant_of
 
@@ -19,15 +20,20 @@ def with_twins(listed: Specs, shared: Spec, tuned: bool = True) -> tuple[Specs, 
         if not (found := _twin(spec, shared)):
             continue
         wanted, name = found
-        # Untuned, a registered rate is part of what the twin of a user's idea has to follow.
-        by_rate = not tuned and "lr" in registry.recipe(wanted["variant"]).changes
-        alike = [
-            o
-            for o, its in specs.items()
-            if _as_trained(its, shared, by_rate) == _as_trained(wanted, shared, by_rate)
-        ]
-        if label in alike:  # its idea is switched off, or is given to all
-            alike.remove(label)
+        rate = wanted.pop("lr", None)
+        others = {
+            o: its for o, its in specs.items() if o != label and variant_of(its, shared) == wanted["variant"]
+        }
+        alike = [o for o, its in others.items() if _as_trained(its, shared) == _as_trained(wanted, shared)]
+        if rate and not tuned:  # then the twin follows that too, unless the user has chosen one for it
+            wanted["lr"] = rate
+            alike = [
+                o
+                for o in alike
+                if unchecked_settings(specs[o], shared).lr == rate or "lr" in listed.get(o, ())
+            ]
+        else:
+            alike = [o for o in alike if o in listed or "lr" not in specs[o]]
         new = name if name and name not in specs else f"{wanted['variant']} for {label}"
         twins[label] = wanted["variant"] if wanted["variant"] in alike else next(iter(alike), new)
         specs.setdefault(twins[label], wanted)
@@ -35,9 +41,7 @@ def with_twins(listed: Specs, shared: Spec, tuned: bool = True) -> tuple[Specs, 
         # A shared setting of the idea itself is not the twin's to take or warn of.
         idle = unchecked_settings(specs[label], shared).idle().keys() & shared.keys()
         usual = unchecked_settings({"variant": variant_of(specs[label], shared)}, {})
-        specs[label] = {name: getattr(usual, name) for name in idle if not callable(shared[name])} | dict(
-            specs[label]
-        )
+        specs[label] = {**{k: getattr(usual, k) for k in idle if not callable(shared[k])}, **specs[label]}
     return specs, twins
 
 
@@ -46,14 +50,18 @@ def _twin(spec: Spec, shared: Spec) -> tuple[dict[str, Any], str] | None:
     variant = variant_of(spec, shared)
     named = registry.recipe(variant)
     recipe, given = with_parts(named, spec)
-    given = {k: x for k, x in given.items() if k in (*Settings.model_fields, "size") and k != "lr"}
-    given.pop("layers", None)  # which can only be a part's option by now
+    options = {
+        "layers",
+        "parts",
+        *(filter(recipe.takes, OF_OPTIMIZERS) if "optimizer" in recipe.parts else ()),
+    }
+    given = {k: x for k, x in given.items() if k in (*Settings.model_fields, "size") and k not in options}
     task = {"task": recipe.parts["task"]} if "task" in recipe.parts else {}
     task |= {k: x for k, x in {**recipe.options, **spec}.items() if task and recipe.without_idea().takes(k)}
     if named.has_idea and recipe == named:
         twin, follows = registry.twin(variant), given
     elif recipe.has_idea or recipe.base in TWINS:
-        registered = {k: x for k, x in recipe.changes.items() if k not in (*shared, "lr")}
+        registered = {k: x for k, x in recipe.changes.items() if k not in shared}
         twin, follows = recipe.base if recipe.has_idea else TWINS[recipe.base], registered | given | task
     else:
         return None
@@ -61,7 +69,8 @@ def _twin(spec: Spec, shared: Spec) -> tuple[dict[str, Any], str] | None:
         follows = {name: x for name, x in follows.items() if not _is_the_idea(recipe.base, name, x)}
     idle = unchecked_settings({"variant": twin, **follows}, shared).idle()
     follows = {name: x for name, x in follows.items() if name not in idle}
-    plain = not follows or (recipe == registry.recipe(recipe.base) and follows.keys() <= {*SCALE})
+    changed = follows.keys() - {"lr"}
+    plain = not (changed if recipe.has_idea else recipe.changes and changed & {*SCALE})
     return {"variant": twin, **follows}, str(twin) if plain else ""
 
 
@@ -72,9 +81,9 @@ def _is_the_idea(variant: str, setting: str, value: Any) -> bool:
     return ours or VARIANTS[variant].get(setting) != VARIANTS[TWINS[variant]].get(setting)
 
 
-def _as_trained(spec: Spec, shared: Spec, by_rate: bool) -> tuple[Any, ...]:
+def _as_trained(spec: Spec, shared: Spec) -> tuple[Any, ...]:
     recipe, settings = recipe_of(spec, shared)[0], unchecked_settings(spec, shared)
-    skipped = {*settings.idle(), *["lr"] * (not by_rate)}
+    skipped = {*settings.idle(), "lr"}
     values = {k: repr(None if k in skipped else getattr(settings, k)) for k in Settings.model_fields}
     options = {
         k: repr(x)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from archlab import moved
 from archlab.errors import ArchlabError
 from archlab.models.parts import attributes
-from archlab.models.parts.user_part import attributes_kept
+from archlab.models.parts.user_part import attributes_kept, user_parts
 from archlab.seeding import seeded
 from archlab.training.config import TrainingConfig
 from archlab.training.hardware import keep_freed_memory
@@ -182,9 +182,12 @@ class Trainer:
         state = {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
         snapshots = attributes.Snapshots(dict(self.model.named_parameters()))
         held = {slot: attributes.to_tensor(snapshots.take(x)) for slot, x in self._users_state().items()}
+        if self.code:
+            held["model"] = attributes.to_tensor(snapshots.take(attributes.switches(self.model)))
         return state | {moved.RULE_STATE: self.rule.matrices, "hooks": held}
 
-    def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> None:
+    def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> bool:
+        """Returns whether all was put back. A user's part may have made something that cannot be."""
         self.model.load_state_dict(state["model"])
         self.optimizers.restore(state.get("optimizer", {}))
         for place, matrix in state.get(moved.RULE_STATE, {}).items():
@@ -192,7 +195,12 @@ class Trainer:
         snapshots = attributes.Snapshots(dict(self.model.named_parameters()), self.device)
         for slot, held in self._users_state().items():
             snapshots.put(attributes.from_tensor(state["hooks"][slot]), held)
+        if "model" in state.get("hooks", {}):
+            attributes.set_switches(
+                self.model, snapshots.put(attributes.from_tensor(state["hooks"]["model"]))
+            )
         self._best, self.history = state.get("best", {}), history
+        return not snapshots.lossy and not any(part.lost_state for part in user_parts(self.model))
 
     def _users_state(self) -> dict[str, dict[str, Any]]:
         """The attributes of each of the user's objects that is outside the model."""

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from archlab.models.parts.slots import parameters
 from archlab.training.config import TrainingConfig
 from archlab.training.hooks import Hook, hooks
 from archlab.training.muon import Muon
 from archlab.training.roles import by_role
 
+_TORCHS = ("state", "param_groups")
 _FOR_MUON = ("matrix", "stack")
 
 
@@ -61,16 +64,24 @@ class Optimizers:
             for role, weights in by_role(model).items()
         ]
         self.hook = next(iter(hooks("optimizer", settings, loaded, param_groups=groups)), None)
-        self._parts = [self._checked(self.hook)] if self.hook else _built_in(groups, settings)
+        self.ignores_rate = (
+            False  # whether a user's optimizer was given a rate of its own, which groups override
+        )
+        self._parts = [self._checked(self.hook, settings)] if self.hook else _built_in(groups, settings)
         self._scales = [
-            [
-                float(x["lr"]) / settings.lr if self.hook else _scale(x["role"], settings)
-                for x in part.param_groups
-            ]
-            for part in self._parts
+            float(group["lr"]) / settings.lr if self.hook else _scale(group["role"], settings)
+            for group in self._groups()
         ]
 
-    def _checked(self, hook: Hook) -> torch.optim.Optimizer:
+    def _groups(self) -> list[dict[str, Any]]:
+        """With those of any optimizers that a user's holds, since the schedule must reach them too."""
+        held = tree_leaves(
+            [x for name, x in vars(self._parts[0]).items() if self.hook and name not in _TORCHS]
+        )
+        inner = [x for x in held if isinstance(x, torch.optim.Optimizer)]
+        return [group for part in (*self._parts, *inner) for group in part.param_groups if "lr" in group]
+
+    def _checked(self, hook: Hook, settings: TrainingConfig) -> torch.optim.Optimizer:
         if not isinstance(hook.own, torch.optim.Optimizer):
             raise hook.fault(f"should be a torch.optim.Optimizer, not a {type(hook.own).__name__},")
         held = {weight for group in hook.own.param_groups for weight in group["params"]}
@@ -78,12 +89,20 @@ class Optimizers:
             raise hook.fault(f"should take every parameter, and leaves out {lost[0]},")
         if not all("lr" in group for group in hook.own.param_groups):
             raise hook.fault("needs an `lr` in each of its param_groups, which the schedule sets,")
+        # A group's values beat those of the constructor, so one that the user wrote there would be lost.
+        usual, given = {x.name: x.default for x in parameters(type(hook.own))}, hook.own.defaults
+        if given.get("weight_decay", 0) not in (usual.get("weight_decay", 0), settings.weight_decay):
+            for group in (
+                group for group in hook.own.param_groups if group.get("role", "vector") != "vector"
+            ):
+                group["weight_decay"] = given["weight_decay"]
+        self.ignores_rate = given.get("lr", settings.lr) not in (settings.lr, usual.get("lr"))
         return hook.own
 
     def step(self, lr: float) -> None:
-        for part, scales in zip(self._parts, self._scales, strict=True):
-            for group, scale in zip(part.param_groups, scales, strict=True):
-                group["lr"] = lr * scale
+        for group, scale in zip(self._groups(), self._scales, strict=False):
+            group["lr"] = lr * scale
+        for part in self._parts:
             with self.hook.blamed("fails", "step") if self.hook else nullcontext():
                 part.step()
 

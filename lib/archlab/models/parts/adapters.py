@@ -35,19 +35,21 @@ def fill(
 class UserPositions(UserPart):
     """Has any of `embed(x)`, `rotate(q, k)` and `bias(length)`. One that it lacks changes nothing."""
 
-    def _use(self, method: str, *given: Any) -> Any:
+    def forward(self, method: str, *given: Any) -> Any:
         self.calls += 1
         with self.blamed("fails", method=method):
-            return getattr(self.own, method)(*given)
+            output = getattr(self.own, method)(*given)
+        self.gather_losses(self._here)
+        return output
 
     def has(self, method: str) -> bool:
         return callable(getattr(self.own, method, None))
 
     def embed(self, x: Tensor) -> Tensor:
-        return self.shaped(self._use("embed", x), x.shape, "embed") if self.has("embed") else x
+        return self.shaped(self("embed", x), x.shape, "embed") if self.has("embed") else x
 
     def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        turned = self._use("rotate", q, k) if self.has("rotate") else (q, k)
+        turned = self("rotate", q, k) if self.has("rotate") else (q, k)
         if not isinstance(turned, tuple | list) or len(turned) != 2:
             raise self.fault("should return the pair (q, k)", "rotate", returning=True)
         return self.shaped(turned[0], q.shape, "rotate"), self.shaped(turned[1], k.shape, "rotate")
@@ -55,7 +57,7 @@ class UserPositions(UserPart):
     def bias(self, length: int) -> Tensor | None:
         if not self.has("bias"):
             return None
-        found, shape = self._use("bias", length), (self.config.n_heads, length, length)
+        found, shape = self("bias", length), (self.config.n_heads, length, length)
         if isinstance(found, Tensor) and found.shape in (shape[1:], (1, *shape[1:]), (1, *shape)):
             found = found.reshape(-1, length, length).expand(shape)
         return self.shaped(found, shape, "bias").to(self._here.device)
@@ -77,6 +79,13 @@ class InLayer(UserPart):
         super().__init__(slot, config, **more)
         wanted = {"rotate", "bias"} & {*self.asks} - ({"bias"} if slot == "kernel" else set())
         self.positions = user_positions(config, "rotate", "bias") if wanted else None
+        if (
+            slot in ("mixer", "block")
+            and wanted == {"rotate"}
+            and self.positions
+            and self.positions.has("bias")
+        ):
+            raise self.fault(f"should ask for `bias` too, which {self.positions.part.name} has,")
         self._rotaries: dict[tuple[int, torch.device], Rotary] = {}
 
     def _rotate(self, *given: Tensor) -> Any:
@@ -129,7 +138,7 @@ class UserBranch(InLayer):
             self.part.kind in ("mixer", "block"),
             mask.padding is not None or mask.custom is not None,
         )
-        if mixes and hides and not self.part.masked:
+        if mixes and hides and "mask" not in self.asks:
             raise self.fault("cannot hide tokens, since its forward has no `mask` argument,")
         subset, _ = unwrap(cache)
         x, self.forward_pass.mask = subset.spread(x) if subset else x, mask
@@ -156,6 +165,8 @@ class UserLoss(UserPart):
             targets.long().contiguous(),
         )
         plain = nn.functional.cross_entropy(logits.detach().flatten(0, 1), targets.flatten())
+        if isinstance(self.own, nn.CrossEntropyLoss) or underlying(self.own) is nn.functional.cross_entropy:
+            logits, targets = logits.flatten(0, 1), targets.flatten()  # these take classes on the second axis
         loss = self.shaped(self.call(logits, targets, hidden=hidden), ())
         if logits.requires_grad and not loss.requires_grad:
             raise self.fault("returns a loss with no gradient", returning=True)

@@ -1,5 +1,6 @@
 """Users' classes and functions by fingerprint, with a copy that later edits cannot reach."""
 
+import inspect
 import io
 import marshal
 import pickle
@@ -17,7 +18,7 @@ import cloudpickle
 from archlab.errors import ArchlabError
 from archlab.models.base_config import Part
 from archlab.models.parts.fingerprint import Fingerprint, is_cached_function
-from archlab.models.parts.slots import name_of
+from archlab.models.parts.slots import name_of, underlying
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -65,13 +66,14 @@ class Code:
     copy: bytes | None
     fault: str  # why there is no copy
     live: dict[str, Any] | None
+    used_up: bool = False  # training would change the user's own objects, so it always gets a copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.fingerprints, self.copy, self.fault, None)
 
     def load(self, fresh: bool = False) -> dict[str, Any]:
         """The user's own objects while they are unchanged, and otherwise, or if `fresh`, a new copy."""
-        if self.live is not None and not (fresh and self.copy) and not changed(self.live):
+        if self.live is not None and not ((fresh or self.used_up) and self.copy) and not changed(self.live):
             return self.live
         if self.copy is None:
             raise ArchlabError(
@@ -93,7 +95,9 @@ def capture(*parts: Any) -> list[str]:
             copy = _pickled(live, {name for one in found for name in one.modules})
         except Exception as error:
             fault = f"{' or '.join(map(name_of, parts))} refers to something that cannot be copied ({error})"
-        KNOWN[frozenset(live)] = Code(frozenset(live), copy, fault, live)
+        objects = any(not inspect.isroutine(x) and not inspect.isclass(x) for x in map(underlying, parts))
+        used_up = objects or any(one.has_weights for one in found)
+        KNOWN[frozenset(live)] = Code(frozenset(live), copy, fault, live, used_up)
     return [one.digest for one in found]
 
 

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import archlab
 from archlab import moved
 from archlab.errors import ArchlabError
 from archlab.models.parts.slots import name_of
@@ -58,11 +60,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 class Fingerprint:
-    """`digest` of a class or function, the user's own `modules` that it reaches, and archlab's `names`."""
+    """`digest` of a class or function, and what it reaches: the user's own `modules`, and any `classes`."""
 
     def __init__(self, kind: Any) -> None:
         self.modules: set[str] = set()
-        self.names: set[str] = set()
+        self.classes: list[type] = []
+        self.has_weights = False  # whether it reaches a layer that is built already
         self._hash = hashlib.sha256()
         self._open: list[int] = []
         self._code_seen: dict[int, int] = {}
@@ -106,6 +109,7 @@ class Fingerprint:
         elif isinstance(value, cached_property):
             self._add(value.func)
         elif isinstance(value, Tensor):
+            self.has_weights |= value.requires_grad
             self._write(str(value.dtype), value.shape, value.requires_grad)
             flat = value.detach().to_dense().cpu().contiguous().reshape(-1)
             self._hash.update(flat.view(torch.uint8).numpy().data)
@@ -137,11 +141,11 @@ class Fingerprint:
         is_class = isinstance(value, type)
         # A decorator's wrapper borrows the name of what it wraps, so ask where its own globals are.
         home = _home(value) if is_class else value.__globals__.get("__name__")
+        self.classes += [value] * is_class
         if id(value) in self._code_seen:
             self._write("again", self._code_seen[id(value)])
         elif is_installed(home, {} if is_class else value.__globals__):
             self._write(*moved.first_name(home, value.__qualname__), _version(home))
-            self.names |= {value.__qualname__} if home == "archlab.models.parts.reusable" else set()
             if not is_class and "<locals>" in value.__code__.co_qualname:  # it may hold the user's function
                 self._add(*map(_as_configured, _closure(value)))
         else:
@@ -169,6 +173,10 @@ class Fingerprint:
                 f"{function.__qualname__} uses {min(hidden)}(), behind which an edit would go unseen; "
                 "name what it calls, or look that up in a dict"
             )
+        for first, second in pairwise(steps):  # as in `archlab.Attention`
+            if first.opname == "LOAD_GLOBAL" and function.__globals__.get(first.argval) is archlab:
+                found = getattr(archlab, str(second.argval), None)
+                self.classes += [found] if isinstance(found, type) else []
         values = [function.__globals__[name] for name in named if name in function.__globals__]
         attributes = tuple(name for code in codes for name in code.co_names)
         for value in (*values, *_closure(function), *vars(function).values()):
@@ -178,7 +186,6 @@ class Fingerprint:
         if is_installed(module.__name__, vars(module)):
             self._write(moved.first_module(module.__name__), _version(module.__name__))
             if module.__name__ == "archlab":  # which hands out some of the ideas' parts
-                self.names |= {*attributes}
                 homes = (f"archlab.{moved.TOP_LEVEL[x]}" for x in attributes if x in moved.TOP_LEVEL)
                 self._add(*filter(None, map(_version, homes)))
             return

@@ -81,7 +81,8 @@ def positional(part: Any, slot: str) -> tuple[str, ...]:
     if _is_called_directly(part, slot):
         return SLOTS[slot].called
     found, sizes = parameters(part), SLOTS[slot].built or ()
-    if sizes and found and found[0].name == "config":
+    two_sizes = slot in ("kernel", "mixer") and len(found) > 1  # which get those under any names at all
+    if sizes and found and found[0].name == "config" and not two_sizes:
         return ("config",)
     if any(one.kind == one.VAR_POSITIONAL for one in found):
         return sizes
@@ -105,10 +106,10 @@ def unset_arguments(part: Any, slot: str, options: Collection[str]) -> list[str]
 
 def asked(function: Any, slot: str) -> list[str]:
     """What a `forward`, or a function, names of all that its slot offers on each call."""
-    wanted = (
-        x for x in parameters(function) if x.default is x.empty or x.default is None or x.name == "mask"
-    )
-    return [one.name for one in wanted if one.name in SLOTS[slot].asks]
+    found = [one for one in parameters(function) if one.name != "self"]
+    given = [one for one in found if one.kind in _POSITIONAL][: len(SLOTS[slot].called)]
+    wanted = (x for x in found if x.default is x.empty or x.default is None or x.name == "mask")
+    return [one.name for one in wanted if one.name in SLOTS[slot].asks and one not in given]
 
 
 def construct(part: Any, slot: str, config: Any, options: Mapping[str, Any] = {}, **more: Any) -> Any:

@@ -23,8 +23,9 @@ _STOCK |= {nn.MultiheadAttention._reset_parameters.__code__}
 class UsualStart(TorchFunctionMode):
     """Notes the values that torch's own layers give their parameters, to tell them from a user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, copies: bool) -> None:
         super().__init__()
+        self._copies = copies  # whether a deepcopy of such a layer counts too, as in nn.TransformerEncoder
         self.values: dict[Tensor, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,8 +36,10 @@ class UsualStart(TorchFunctionMode):
         return result
 
     def untouched(self, weight: Tensor) -> bool:
-        learns = weight in self.values and weight.requires_grad and not weight.is_meta
-        return learns and torch.equal(weight, self.values[weight])
+        if weight is None or not weight.requires_grad or weight.is_meta or nn.parameter.is_lazy(weight):
+            return False
+        usual = [self.values[weight]] if weight in self.values else [*self.values.values()] * self._copies
+        return any(torch.equal(weight, values) for values in usual)
 
 
 def matrices(modules: Iterable[tuple[str, nn.Module]], tables: bool = False) -> dict[str, nn.Parameter]:

@@ -36,6 +36,8 @@ class UserPart(Enclosed):
         self.forward_pass, self.vocab_size = site.forward_pass, site.vocab_size
         self.auxiliary_loss: Tensor | None = None
         self.calls = 0
+        self.inert_loss = False  # whether it has left an auxiliary loss that can have no gradient
+        self.lost_state = False  # whether the weights last loaded came with state that could not be put back
         self.register_buffer("_here", torch.empty(0), persistent=False)  # it moves with the model
         more |= {"vocab_size": site.vocab_size, "layer_index": site.layer_index, "common": site.common}
         # Its draws leave the rest of the model as its twin's starts. A kernel or mixer for all layers goes on
@@ -43,7 +45,7 @@ class UserPart(Enclosed):
         with seeded(site.seed, "part", *self.place, libraries=True, keep_torch=part is config.layer):
             code = site.code[part.code]
             with building(site, config=config), self.blamed("cannot be built", code, "__init__"):
-                with UsualStart() as usual:
+                with UsualStart(copies=part is not config.layer) as usual:
                     self.own: Any = construct(code, slot, config, part.options, **more)
                     for name, given in site.survey.lazy_inputs.get(self.place, {}).items():
                         (lazy := self.own.get_submodule(name))._infer_parameters(lazy, *given)
@@ -51,6 +53,8 @@ class UserPart(Enclosed):
                     raise TypeError(f"it should give an nn.Module, not a {type(self.own).__name__}")
             self._start(usual, site.survey.outputs.get(self.place, set()))
         self.asks = asked(getattr(self.own, "forward", self.own), slot)
+        if part is config.layer:  # as its stored runs were trained
+            self.asks = [name for name in self.asks if name in ("mask", "bias")]
         self._as_built = attributes.Snapshots().of_modules(self.theirs())
 
     def theirs(self) -> Iterator[tuple[str, nn.Module]]:
@@ -102,15 +106,21 @@ class UserPart(Enclosed):
         wanted = {name: named[name] if name in named else self.offers(name, mask, like) for name in self.asks}
         with self.blamed("fails"):
             output = self.own(*given, **wanted)
+        self.gather_losses(like)
+        return output
+
+    def gather_losses(self, like: Tensor) -> None:
         losses = []
         for _, module in self.theirs():
-            if (loss := vars(module).get("auxiliary_loss")) is not None:
+            if (loss := getattr(module, "auxiliary_loss", None)) is not None:
                 if not isinstance(loss, Tensor | int | float) or torch.as_tensor(loss).numel() != 1:
                     raise self.fault("should leave one number as its auxiliary_loss")
+                self.inert_loss |= self.training and isinstance(loss, float) and loss != 0
                 losses.append(torch.as_tensor(loss, device=like.device).reshape(()))
-                vars(module)["auxiliary_loss"] = losses[-1].detach()  # so that it is counted once
+                if not hasattr(type(module), "auxiliary_loss") or "auxiliary_loss" in vars(module):
+                    holder = module._buffers if "auxiliary_loss" in module._buffers else vars(module)
+                    holder["auxiliary_loss"] = losses[-1].detach()  # so that it is counted once
         self.auxiliary_loss = torch.stack(losses).sum() if losses else None
-        return output
 
     def shaped(self, output: Any, shape: Any, method: str = "forward") -> Tensor:
         if not isinstance(output, Tensor) or output.shape != shape:
@@ -133,7 +143,8 @@ class UserPart(Enclosed):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         now, before = attributes.Snapshots().of_modules(self.theirs()), self._as_built
-        if changed := {k: x for k, x in now.items() if k not in before or not attributes.same(x, before[k])}:
+        kept = {k for k in before if k in now and attributes.same(now[k], before[k])}
+        if changed := {k: x for k, x in now.items() if k not in kept or attributes.holds_iterator(x)}:
             destination[prefix + _ATTRIBUTES] = attributes.to_tensor(changed)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -141,7 +152,9 @@ class UserPart(Enclosed):
         device = self._here.device
         if stored is not None or self.calls:
             changed = {} if stored is None else attributes.from_tensor(stored)
-            attributes.Snapshots(device=device).into_modules(self._as_built | changed, self.theirs())
+            snapshots = attributes.Snapshots(device=device)
+            snapshots.into_modules(self._as_built | changed, self.theirs())
+            self.lost_state = snapshots.lossy and stored is not None
         for path, module in self.theirs():  # a buffer may have been filled in, or have grown, during training
             for name, buffer in module._buffers.items():
                 found = state_dict.get(".".join(filter(None, [f"{prefix}own", path, name])))
