@@ -48,3 +48,15 @@ class Mixer(nn.Module):
 class MaskedMixer(Mixer):
     def forward(self, x, mask):
         return self.attend(x, attn_mask=~mask)
+
+
+class Remembering(nn.RMSNorm):
+    """A norm with state in a plain attribute."""
+
+    def __init__(self, d_model):
+        super().__init__(d_model)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x) * (1 + self.steps / 8)

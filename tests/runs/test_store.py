@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import archlab
+import null_ideas
 from archlab.files import runs_dir
 from archlab.training import train as train_module
 from archlab.training.loop import Trainer
 from helpers import ROOT, TINY, prose, python, same_weights
-from own_layers import Plain, Tempered
+from own_layers import Plain, Remembering, Tempered
 
 HARD = TINY | {"steps": 20, "dropout": 0.1, "attention_dropout": 0.1, "grad_accum": 2}
 HARD |= {"eval_every": 3, "patience": 9}
@@ -232,6 +233,14 @@ def test_a_users_layer_stored_in_format_1_opens_with_its_class():
     assert run.evaluate(length=12)["loss"] == expected["loss at 12"]
     with pytest.raises(archlab.ArchlabError, match="do not fit Plain"):
         archlab.load_run(STORED / "own-kernel", layer=Plain).generate("the")
+
+
+@pytest.mark.filterwarnings("ignore:.*trained with other code")  # as it seems under another Python
+def test_a_users_parts_and_their_attributes_stored_in_format_1_open():
+    expected = json.loads((STORED / "own-parts/expected.json").read_text("utf-8"))
+    run = archlab.load_run(STORED / "own-parts", layer=[Remembering, null_ideas.Mixer])
+    assert run.model(torch.arange(6)[None])[0, -1].tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    assert run.model.norm.own.steps == 4 and run.generate("1 2", 1).startswith("1 2 ")
 
 
 def test_a_parser_stored_in_format_1_parses_as_it_did():

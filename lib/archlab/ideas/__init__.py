@@ -2,10 +2,10 @@
 
 # Beside each is the digest of its released source. While a folder differs from that, its runs get other ids.
 IDEAS = {
-    "favor": "b7ca10c88e4690fa",
-    "feedback": "8f81991e770bcb1a",
+    "favor": "691eeab4c5fb436d",
+    "feedback": "9b79d89eea081f2d",
     "orthogonality": "5c9adda50579140a",
-    "curvature": "65c180cffc4d87a3",
-    "poh": "f2d223014c0b8a2e",
-    "depth_as_time": "b92f580957f8feb6",
+    "curvature": "15116c1e1ae7c72b",
+    "poh": "590de266dc85b46a",
+    "depth_as_time": "9250941a978e07a3",
 }

@@ -9,8 +9,8 @@ from archlab.models.base_config import BY_LAYER
 from archlab.models.parts.code import capture
 from archlab.models.parts.slots import SLOTS, name_of, underlying
 from archlab.runs import own_parts
+from archlab.runs.baselines import FOR_MIXERS
 from archlab.runs.part_files import part_in_file
-from archlab.runs.recipes import FOR_MIXERS
 from archlab.runs.variants import VARIANTS
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from archlab.plugins import ideas
-from archlab.runs.recipes import BASELINE, FOR_MIXERS, PARSER
+from archlab.runs.baselines import BASELINE, FOR_MIXERS, PARSER
 from archlab.training.config import TrainingConfig
 
 VARIANTS: dict[str, dict[str, Any]] = {"classic": {}, "baseline": BASELINE}

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from archlab.models.base_config import BaseConfig
 from archlab.plugins import Fill, Idea
-from archlab.runs.recipes import BASELINE
+from archlab.runs.baselines import BASELINE
 
 CurvatureStart = Literal["published", "zero", "positive", "negative"]
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from archlab.plugins import Fill, Idea, filling
-from archlab.runs.recipes import WITH_ADAMW
+from archlab.runs.baselines import WITH_ADAMW
 from archlab.training.config import TrainingConfig
 
 
