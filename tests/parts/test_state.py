@@ -143,6 +143,18 @@ def test_a_plain_attribute_counts_training_alone_and_is_no_leak(text):
     assert plain.model.stack.blocks[0].attention.kernel.own.t == EXACT["steps"]
 
 
+def test_measuring_leaves_a_view_of_a_weight_in_place(text):
+    class Viewing(Tempered):
+        def forward(self, q, k, v, mask):
+            self.seen = getattr(self, "seen", self.heat.detach())
+            return super().forward(q, k, v * self.seen, mask)
+
+    plain, watched = (
+        archlab.train("baseline", text, kernel=Viewing, **EXACT, **x) for x in ({}, {"eval_every": 3})
+    )
+    assert plain.history.loss.tolist() == watched.history.loss.tolist()
+
+
 def test_state_that_cannot_be_saved_is_named_and_its_run_starts_again(text, monkeypatch, tmp_path):
     class Ticking(Plain):
         def __init__(self, n_heads, head_dim):

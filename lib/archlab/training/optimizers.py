@@ -64,9 +64,7 @@ class Optimizers:
             for role, weights in by_role(model).items()
         ]
         self.hook = next(iter(hooks("optimizer", settings, loaded, param_groups=groups)), None)
-        self.ignores_rate = (
-            False  # whether a user's optimizer was given a rate of its own, which groups override
-        )
+        self.ignores_rate = False  # whether a user's was given a rate of its own, which groups override
         self._parts = [self._checked(self.hook, settings)] if self.hook else _built_in(groups, settings)
         self._scales = [
             float(group["lr"]) / settings.lr if self.hook else _scale(group["role"], settings)

@@ -77,6 +77,8 @@ class Snapshots:
         if kind == "weight":
             return self._weights[content]
         if kind == "tensor":
+            if same(content, old):  # which may be shared with another layer, or be a view of a weight
+                return old
             return content.to("cpu" if snapshot[2] else self._device or content.device, copy=True)
         if kind == "array":
             return content.numpy().copy()[()]
@@ -166,7 +168,7 @@ def holds_iterator(snapshot: Any) -> bool:
 def same(a: Any, b: Any) -> bool:
     """Of two snapshots."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.dtype == b.dtype and torch.equal(a.cpu(), b.cpu())
+        return (a.dtype, a.layout) == (b.dtype, b.layout) and torch.equal(a.cpu(), b.cpu())
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(same, a, b))
     return type(a) is type(b) and bool(a == b)
