@@ -372,8 +372,8 @@ def test_copies_of_a_layer_start_by_the_same_rule():
 
 def test_a_kernel_stored_before_it_could_ask_for_anything_is_given_nothing():
     class Old(null_ideas.Plain):
-        def forward(self, q, k, v, bias, shared=None):
-            self.got = shared
+        def forward(me, q, k, v, bias, shared=None):
+            me.got = shared
             return super().forward(q, k, v, bias)
 
     model = build(kernel=Old, mixer=None)

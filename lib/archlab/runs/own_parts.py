@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -46,6 +47,11 @@ def _forward(part: Any) -> Any:
     return next((kind.forward for kind in kinds if issubclass(kind, nn.Module)), None)
 
 
+def _asks(slot: str, part: Any) -> list[str]:
+    """What its `forward` asks for."""
+    return asked(partial(forward, "self"), slot) if (forward := _forward(part)) else []
+
+
 def check(slot: str, part: Any) -> None:
     """Refuse what can be seen to be wrong without building it."""
     rule, kind, name = SLOTS[slot], underlying(part), name_of(part)
@@ -64,8 +70,7 @@ def check(slot: str, part: Any) -> None:
             slot, name, "needs one of embed(x), rotate(q, k) and bias(length)", line_of(kind, "__init__")
         )
     if rule.in_network and rule.called:
-        asks = asked(forward := _forward(part), slot)
-        if not accepts(forward, 1 + len(rule.called), asks):
+        if not accepts(_forward(part), 1 + len(rule.called), _asks(slot, part)):
             more = f"; it may also ask for {', '.join(rule.asks)}"
             wanted = f"a {slot} has forward(self, {', '.join(rule.called)}){more}"
             raise fault(slot, name, "has another forward", line_of(kind), wanted)
@@ -83,7 +88,7 @@ def guess_slot(part: Any) -> tuple[str, bool]:
         by_name = {"logits": "loss", "vocab_size": "model", "batch_size": "task", "x": "activation"}
         return "optimizer" if hasattr(kind, "add_param_group") else by_name.get(first, ""), True
     forward = _forward(part)
-    if accepts(forward, 5, asked(forward, "kernel")):
+    if accepts(forward, 5, _asks("kernel", part)):
         return "kernel", True
     if forward is nn.Module.forward:
         return "positions" * any(hasattr(kind, method) for method in _POSITIONS), True
@@ -91,7 +96,7 @@ def guess_slot(part: Any) -> tuple[str, bool]:
         return "loss", True
     if first == "vocab_size" or second == "d_ff":
         return "model" if first == "vocab_size" else "feed_forward", True
-    if len(positional(part, "mixer")) == 2 and accepts(forward, 2, asked(forward, "mixer")):
+    if len(positional(part, "mixer")) == 2 and accepts(forward, 2, _asks("mixer", part)):
         return "mixer", "head" in second and not re.search("block|layer|coder|former", kind.__name__, re.I)
     return "", True
 
@@ -116,14 +121,14 @@ def is_positioned(slot: str, part: Any) -> bool:
     """Whether a mixer or a block applies the recipe's positions: by `rotate`, or by `archlab.Attention`."""
     if slot not in ("mixer", "block"):
         return False
-    return "rotate" in asked(_forward(part), slot) or Attention in Fingerprint(part).classes
+    return "rotate" in _asks(slot, part) or Attention in Fingerprint(part).classes
 
 
 def is_as_first_released(slot: str, part: Any) -> bool:
     """Whether it is a kernel or mixer that asks for nothing new. Stored runs have those under `layer`."""
     if slot not in ("kernel", "mixer"):
         return False
-    return not is_positioned(slot, part) and not {"rotate", "shared"} & {*asked(_forward(part), slot)}
+    return not is_positioned(slot, part) and not {"rotate", "shared"} & {*_asks(slot, part)}
 
 
 def stated_vocabulary(task: Any) -> int | None:
@@ -160,6 +165,6 @@ def record(
         for key in unset
         if slot == "task" or (SLOTS[slot].in_network and key not in ModelConfig.model_fields)
     ]
-    masked = slot in ("mixer", "block", "model") and "mask" in asked(_forward(part), slot)
+    masked = slot in ("mixer", "block", "model") and "mask" in _asks(slot, part)
     found = {"kind": slot, "name": name_of(part), "code": code, "options": options, "masked": masked}
     return found | {"positioned": is_positioned(slot, part), "needs": needs or None}

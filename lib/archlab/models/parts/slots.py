@@ -106,7 +106,7 @@ def unset_arguments(part: Any, slot: str, options: Collection[str]) -> list[str]
 
 def asked(function: Any, slot: str) -> list[str]:
     """What a `forward`, or a function, names of all that its slot offers on each call."""
-    found = [one for one in parameters(function) if one.name != "self"]
+    found = parameters(function)
     given = [one for one in found if one.kind in _POSITIONAL][: len(SLOTS[slot].called)]
     wanted = (x for x in found if x.default is x.empty or x.default is None or x.name == "mask")
     return [one.name for one in wanted if one.name in SLOTS[slot].asks and one not in given]
