@@ -172,7 +172,10 @@ def test_state_that_cannot_be_saved_is_named_and_its_run_starts_again(text, monk
 
 def test_something_made_during_training_that_cannot_be_put_back_is_noticed(text, monkeypatch, tmp_path):
     with pytest.warns(archlab.ArchlabWarning) as caught:
-        assert straight_and_resumed(text, monkeypatch, tmp_path, kernel=Switching)[1] == 1
+        run, first_step = straight_and_resumed(text, monkeypatch, tmp_path, kernel=Switching)
+        with pytest.raises(archlab.ArchlabError, match="cannot be scored again, since Switching"):
+            run.evaluate("test")
+    assert first_step == 1
     assert all(any(words in str(x.message) for x in caught) for words in ("starts again", "could not save"))
 
 

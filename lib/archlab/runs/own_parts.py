@@ -69,11 +69,11 @@ def check(slot: str, part: Any) -> None:
         raise fault(
             slot, name, "needs one of embed(x), rotate(q, k) and bias(length)", line_of(kind, "__init__")
         )
-    if rule.in_network and rule.called:
-        if not accepts(_forward(part), 1 + len(rule.called), _asks(slot, part)):
-            more = f"; it may also ask for {', '.join(rule.asks)}"
-            wanted = f"a {slot} has forward(self, {', '.join(rule.called)}){more}"
-            raise fault(slot, name, "has another forward", line_of(kind), wanted)
+    count = len(rule.called) * rule.in_network
+    if count and not accepts(_forward(part), 1 + count, _asks(slot, part)):
+        called, more = ", ".join(rule.called), ", ".join(rule.asks)
+        wanted = f"a {slot} has forward(self, {called}); it may also ask for {more}"
+        raise fault(slot, name, "has another forward", line_of(kind), wanted)
 
 
 def _named(function: Any, slot: str) -> list[str]:

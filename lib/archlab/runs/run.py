@@ -20,6 +20,7 @@ from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, runs_dir, user_path
 from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import make_language_model
+from archlab.models.modes import private_copy
 from archlab.models.parts.code import capture
 from archlab.models.parts.slots import SLOTS, name_of
 from archlab.models.parts.user_part import user_parts
@@ -222,13 +223,24 @@ class Run:
             model = Run(self.path, self._record).model  # a fresh copy: the user may have edited self.model
             device = pick_device("cpu" if settings.device == "cpu" else "auto")
             with within_memory(0, device), seeded(settings.seed, "scoring", device=device, libraries=True):
-                measured = make_task(corpus, settings).score(model.to(device), part)
+                self._check_whole(model.to(device), corpus)
+                measured = make_task(corpus, settings).score(model, part)
             scores = {name: value if math.isfinite(value) else None for name, value in measured.items()}
             with self._folder.lock():
                 self._record = self._folder.record() or self._record
                 self._record["scores"][split] = scores
                 self._folder.write_record(self._record)
         return {name: math.nan if x is None else x for name, x in self._record["scores"][split].items()}
+
+    def _check_whole(self, model: Any, data: Data) -> None:
+        """A model that has lost some state may be scored only if it does not seem to need it."""
+        if lost := [part.part.name for part in user_parts(model) if part.lost_state]:
+            again = make_task(data, self.read_settings()).score(private_copy(model), "valid")["loss"]
+            if not math.isclose(again, self.val_loss, abs_tol=1e-4):
+                raise ArchlabError(
+                    f"run {self.id} cannot be scored again, since {lost[0]} made an object or a function "
+                    "during training that cannot be saved; keep numbers and tensors on `self` instead"
+                )
 
     def has_score(self, split: str) -> bool:
         return split in self._record.get("scores", {})
