@@ -19,6 +19,8 @@ class Fill(NamedTuple):
 
     part: str
     when: Callable[[Any], Any]
+    # The refusal, when a user's part takes the slot away.
+    clash: str = "these settings have {idea} fill the slot {slot}, which the {kind} {name} replaces"
 
 
 @dataclass(frozen=True)

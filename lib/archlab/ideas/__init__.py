@@ -6,6 +6,6 @@ IDEAS = {
     "feedback": "9b79d89eea081f2d",
     "orthogonality": "5c9adda50579140a",
     "curvature": "15116c1e1ae7c72b",
-    "poh": "590de266dc85b46a",
+    "poh": "084779e3fce93909",
     "depth_as_time": "9250941a978e07a3",
 }

@@ -6,7 +6,7 @@ from pydantic import Field, ValidationInfo, model_validator
 
 from archlab.models.parts.slots import SLOTS
 from archlab.options import Options
-from archlab.plugins import filling
+from archlab.plugins import filling, ideas
 
 # The built-in choices that an entry of `layers` can make, beside a user's parts.
 BY_LAYER = ("attention", "feed_forward", "activation", "norm", "positions")
@@ -148,10 +148,8 @@ class BaseConfig(Options):
                 )
             for slot in (part.kind, *SLOTS[part.kind].replaces):
                 if SLOTS[slot].in_network and (found := filling(slot, self)):
-                    raise ValueError(
-                        f"these settings have {found[0]} fill the slot {slot}, which the {part.kind} "
-                        f"{part.name} replaces"
-                    )
+                    clash = ideas()[found[0]].fills[slot].clash
+                    raise ValueError(clash.format(idea=found[0], slot=slot, kind=part.kind, name=part.name))
         for part in self.user_parts("kernel", "mixer", "block"):
             if self.attention_dropout and not part.positioned:
                 raise ValueError(f"attention_dropout cannot reach inside {part.name}; drop its weights there")

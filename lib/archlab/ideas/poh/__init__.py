@@ -53,11 +53,15 @@ _TWIN = BASELINE | {"zero_init": False}
 # At the full rate a router soon gives each token a single head, and the loss is worse than with no router.
 _SOFT, _TOP_K = ({"routing": mode, "router_lr_scale": 0.1} for mode in ("soft", "topk"))
 _REFINE = {"inner_iters": 3, "outer_residual": True, "rezero": True}
+_NO_HEADS = (
+    "head routing would act on attention's projections and heads, which the {kind} {name} replaces; "
+    "write a kernel instead"
+)
 
 IDEA = Idea(
     family="routing and refinement",
     fills={
-        "heads": Fill("routing:make_routing", lambda x: x.routing != "none"),
+        "heads": Fill("routing:make_routing", lambda x: x.routing != "none", _NO_HEADS),
         "common": Fill("routing:make_router", lambda x: x.routing in ("soft", "topk") and x.share_router),
         "passes": Fill("refinement:make_refinement", lambda x: x.refines),
         "monitor": Fill("trace:inner_loop", _traced),
