@@ -126,7 +126,7 @@ def keeps_state(settings: Settings) -> bool:
 
     The first release stored wrong results for these, so their runs get other ids.
     """
-    if settings.layer is None:
+    if settings.layer is None or settings.parts or settings.layers:  # which that release could not run
         return False
     network = settings.model.model_copy(update={"n_layers": min(2, settings.n_layers)})
     if (key := network.model_dump_json()) not in _met:
