@@ -49,7 +49,7 @@ class Settings(_Composed):
         def acts(layer: Settings, switch: str, values: list[str] | None) -> bool:
             return bool(getattr(layer, switch) if values is None else getattr(layer, switch) in values)
 
-        layers = self.each_layer() if self.layers else [self]
+        layers = self.each_layer()
         idle = {name: rule[0] for name, rule in ONLY_WITH.items() if not any(acts(x, *rule) for x in layers)}
         if self.parts or self.layer or self.layers:  # a user's part may have a router
             idle.pop("router_lr_scale", None)

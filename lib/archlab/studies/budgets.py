@@ -8,8 +8,6 @@ from functools import cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from archlab.errors import warn
 from archlab.files import json_hash, runs_dir, write_atomically
@@ -61,21 +59,14 @@ def equal_time(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
     return {label: job.but(steps=max(1, round(budget / ratios[label]))) for label, job in jobs.items()}
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The usual loss as a part. Like any user's loss, it needs all the logits at once, which takes longer."""
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-
 def fuses_its_loss(job: Job) -> bool:
-    """Whether it would be spared that time, and could take `cross_entropy` instead."""
+    """Whether it is spared the time of holding all its logits at once, as no loss of a user's can be."""
     return not (job.settings.user_parts("loss", "model") or filling("learning_rule", job.settings))
 
 
 def _parameters(job: Job) -> int:
-    with (
-        throwaway(),
-        torch.device("cpu" if job.code else "meta"),
-    ):  # a user's constructor may read a tensor's values
+    # A user's constructor may read a tensor's values.
+    with throwaway(), torch.device("cpu" if job.code else "meta"):
         return count_parameters(make_model(job.corpus, job.settings))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+import torch.nn.functional as F
 
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import runs_dir
@@ -109,10 +110,9 @@ def _plan(
     placed = [grids.at_point(specs[label], point, settings) for label, point in points]
     jobs = read_jobs(placed, corpus, settings)
     if equal == "time" and any(job.settings.own("loss") for job in jobs):
-        unfused = (spec | {"loss": budgets.cross_entropy} for spec in placed)
         placed = [
-            new if budgets.fuses_its_loss(job) else old
-            for old, new, job in zip(placed, unfused, jobs, strict=True)
+            spec | {"loss": F.cross_entropy} if budgets.fuses_its_loss(job) else spec
+            for spec, job in zip(placed, jobs, strict=True)
         ]
         jobs = read_jobs(placed, corpus, settings)
     _check_one_measure([label for label, _ in points], jobs)

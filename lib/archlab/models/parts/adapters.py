@@ -39,7 +39,7 @@ class UserPositions(UserPart):
         self.calls += 1
         with self.blamed("fails", method=method):
             output = getattr(self.own, method)(*given)
-        self.gather_losses(self._here)
+        self.gather_losses()
         return output
 
     def has(self, method: str) -> bool:

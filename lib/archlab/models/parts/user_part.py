@@ -106,17 +106,17 @@ class UserPart(Enclosed):
         wanted = {name: named[name] if name in named else self.offers(name, mask, like) for name in self.asks}
         with self.blamed("fails"):
             output = self.own(*given, **wanted)
-        self.gather_losses(like)
+        self.gather_losses()
         return output
 
-    def gather_losses(self, like: Tensor) -> None:
+    def gather_losses(self) -> None:
         losses = []
         for _, module in self.theirs():
             if (loss := getattr(module, "auxiliary_loss", None)) is not None:
                 if not isinstance(loss, Tensor | int | float) or torch.as_tensor(loss).numel() != 1:
                     raise self.fault("should leave one number as its auxiliary_loss")
                 self.inert_loss |= self.training and isinstance(loss, float) and loss != 0
-                losses.append(torch.as_tensor(loss, device=like.device).reshape(()))
+                losses.append(torch.as_tensor(loss, device=self._here.device).reshape(()))
                 if not hasattr(type(module), "auxiliary_loss") or "auxiliary_loss" in vars(module):
                     holder = module._buffers if "auxiliary_loss" in module._buffers else vars(module)
                     holder["auxiliary_loss"] = losses[-1].detach()  # so that it is counted once
