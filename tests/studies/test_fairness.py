@@ -178,3 +178,12 @@ def test_equal_parameters_resizes_a_users_part(slot, text):
     mine = {"mine": {slot: wide if slot == "feed_forward" else model, "times": 6}}
     table = archlab.compare(mine, text, equal="parameters", **UNTUNED | {"d_model": 32}).table
     assert table.d_model.tolist() == [16, 32] and table.parameters.max() < 1.15 * table.parameters.min()
+
+
+def test_a_twin_is_found_when_the_shell_gives_every_setting_as_text():
+    specs = {
+        "favor": {"variant": "favor", "dropout": "0.2"},
+        "favor-twin": {"variant": "favor-twin", "dropout": 0.2},
+    }
+    found, twins = with_twins(specs, {"n_layers": "2", "bias": "false"})
+    assert twins == {"favor": "favor-twin"} and found.keys() == specs.keys()

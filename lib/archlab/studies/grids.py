@@ -5,13 +5,21 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError, unknown
 from archlab.models.parts.slots import SLOTS
 from archlab.runs.settings import Settings
-from archlab.studies.lineup import MAX_POINTS, SCALE, Specs, read_values, recipe_of, unchecked_settings
+from archlab.studies.lineup import (
+    MAX_POINTS,
+    SCALE,
+    Specs,
+    as_setting,
+    read_values,
+    recipe_of,
+    unchecked_settings,
+)
 
 # Scores under two values of these cannot be ranked.
 _MEASURE = {*DataConfig.model_fields, "task", "recall_pairs", "sort_items", "causal", "max_seq_len", "seed"}
@@ -56,7 +64,7 @@ def _could_be_the_setting(option: str, values: list[Any]) -> bool:
     try:
         for value in values:
             Settings.check_names({option: value})
-            TypeAdapter(Settings.model_fields[option].rebuild_annotation()).validate_python(value)
+            as_setting(option, value)
     except (ArchlabError, ValidationError):
         return False
     return True

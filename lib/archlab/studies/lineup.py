@@ -2,7 +2,10 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from archlab.errors import ArchlabError, warn
 from archlab.models.parts.slots import name_of
@@ -52,10 +55,18 @@ def recipe_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> tuple[Recip
     return with_parts(registry.recipe(variant_of(spec, shared)), given)
 
 
+def as_setting(name: str, value: Any) -> Any:
+    """A value in its setting's own type. The shell gives every one as text."""
+    return TypeAdapter(Settings.model_fields[name].rebuild_annotation()).validate_python(value)
+
+
 def unchecked_settings(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
     """What a variant would be trained with, but for its parts. `read_jobs` reports any fault in them."""
     recipe, given = recipe_of(spec, shared)
-    values: Any = recipe.settings | SIZES.get(str(given.get("size")), {}) | given
+    values: Any = recipe.settings | SIZES.get(str(given.get("size")), {})
+    for name in given.keys() & Settings.model_fields.keys():
+        with suppress(ValidationError):
+            values[name] = as_setting(name, given[name])
     layers = [{name: x for name, x in entry.items() if isinstance(x, str)} for entry in recipe.layers]
     return Settings.model_construct(**values | {"layers": layers or None})
 
