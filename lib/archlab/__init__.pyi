@@ -16,6 +16,7 @@ from .runs.run import load_run as load_run
 from .runs.settings import variants as variants
 from .runs.train import build as build
 from .runs.train import train as train
+from .studies.ablation import ablate as ablate
 from .studies.compare import compare as compare
 from .studies.statistics import judge as judge
 from .studies.sweeps import sweep as sweep

@@ -28,13 +28,15 @@ class Idea:
     """What a folder's `__init__.py` declares as `IDEA`. Code is named in strings, and imported when used."""
 
     family: str  # ideas that were published together share one
-    fills: Mapping[str, Fill]  # by slot
+    fills: Mapping[str, Fill] = field(default_factory=dict)  # by slot
     network: type[BaseModel] | None = None  # its settings that shape a network: a subclass of BaseConfig
     training: type[BaseModel] | None = None  # its other settings: a subclass of TrainingConfig
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # values that it adds to a setting
     only_with: Mapping[str, tuple[str, list[str] | None]] = field(default_factory=dict)  # as ONLY_WITH is
     kernel_settings: Sequence[str] = ()  # those that leave trained weights their meaning
     variants: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    # Variants made as a user's are: the keywords of `register`, where "module:name" is a part in the folder.
+    gallery: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     twin: tuple[str, dict[str, Any]] | None = None  # the name and settings of its variants' control
     parsers: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # more encoders for `train_parser`
     labels: Mapping[str, str] = field(default_factory=dict)  # what its columns are called on an axis

@@ -1,5 +1,6 @@
 """The one progress bar: a widget in a notebook, a line in a terminal, nothing in a pipe."""
 
+import sys
 import threading
 from typing import Any
 
@@ -14,3 +15,9 @@ def progress_bar(total: int, label: str, unit: str, shown: bool = True, done: in
     return _Bar(
         total=total, initial=done, desc=label, unit=unit, leave=False, disable=None if shown else True
     )
+
+
+def say(words: str) -> None:
+    """A line about what is coming, kept out of any output that a script reads."""
+    if words:
+        _Bar.write(words, file=sys.stderr)

@@ -10,6 +10,7 @@ from pathlib import Path
 import archlab
 from archlab import plugins
 from archlab.ideas import IDEAS
+from archlab.runs.registry import GALLERY
 from archlab.runs.train import Job
 from archlab.runs.variants import TWINS
 from helpers import ROOT, TINY, python
@@ -21,9 +22,20 @@ def test_no_module_outside_the_ideas_names_one():
     found = plugins.ideas().values()
     # Words such as `depth` and `gates` are also plain English, so only distinctive ones are looked for.
     settings = {name for idea in found for name in idea.settings if "_" in name}
-    words = {*IDEAS, *settings, *TWINS, 'geometric"', "geodesic", "okadfa", "halting", "ssm", "pointer-over"}
+    words = {
+        *IDEAS,
+        *settings,
+        *TWINS,
+        *GALLERY,
+        'geometric"',
+        "geodesic",
+        "okadfa",
+        "halting",
+        "ssm",
+        "pointer-over",
+    }
     pattern = re.compile(
-        "|".join(rf"\b{re.escape(word)}(?![a-z])" for word in words - {"tied", "geometric"}), re.I
+        "|".join(rf"\b{re.escape(word)}(?![a-z])" for word in words - {"tied", "geometric", "known"}), re.I
     )
     core = [path for path in PACKAGE.rglob("*.py*") if path.suffix != ".pyc" and path.name != "moved.py"]
     core = [path for path in core if "ideas" not in path.relative_to(PACKAGE).parts]
@@ -52,6 +64,7 @@ GOES_WITH = {
     "curvature": {"geometric"},
     "poh": {"poh-full"},
     "depth_as_time": {"time-indexed-ssm"},
+    "known": {"known-swiglu"},
 }
 
 

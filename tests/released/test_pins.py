@@ -18,11 +18,12 @@ from helpers import TINY
 from released import user_layers
 
 PINS = json.loads(Path(__file__).with_name("pins.json").read_text())
+PINS |= json.loads(Path(__file__).with_name("later_pins.json").read_text())  # of what was added since
 
 
 def measure(recipe, text):
     recipe = dict(recipe)
-    corpus = {"recall": "embedded", "sort": "embedded", "parse": "generated"}.get(recipe.get("task"), text)
+    corpus = {None: text, "parse": "generated"}.get(recipe.get("task"), "embedded")
     for slot in recipe.keys() & {"kernel", "mixer"}:
         recipe[slot] = getattr(user_layers, recipe[slot])
     archlab.register("pinned", **recipe)

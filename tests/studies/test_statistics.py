@@ -128,3 +128,12 @@ def test_a_diverged_run_is_counted_and_cannot_win(lost):
 def test_bad_tables(scores, options, message):
     with pytest.raises(archlab.ArchlabError, match=message):
         archlab.judge(scores, **options)
+
+
+def test_equivalent_never_stands_beside_an_interval_that_leaves_the_margin():
+    differences = [-0.021, 0.021, 0.0, 0.012, -0.012]  # the 90% interval is inside ±0.02, and the 95% one not
+    rows = [("baseline", seed, 2.0) for seed in range(5)] + [
+        ("a", s, 2 + d) for s, d in enumerate(differences)
+    ]
+    row = archlab.judge(pd.DataFrame(rows, columns=["variant", "seed", "score"])).iloc[0]
+    assert row.p_equivalence < 0.05 and row.ci_low < -0.02 and row.verdict == "inconclusive"

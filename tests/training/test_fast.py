@@ -56,12 +56,13 @@ def test_rms_norm(rows, width):
 
 
 @pytest.mark.parametrize("length", [1, 7, 64, 300])
-@pytest.mark.parametrize("how", ["causal", "open", "masked"])
+@pytest.mark.parametrize("how", ["causal", "open", "masked", "biased", "blind"])
 def test_attention(length, how):
     visible = torch.ones(length, length, dtype=torch.bool).triu()
-    options = {"causal": {"is_causal": True}, "open": {"scale": 0.2}, "masked": {"attn_mask": visible}}[how]
-    inputs = tensors(length, *[(2, 2, length, 8)] * 3)
-    assert_agrees(lambda *qkv: F.scaled_dot_product_attention(*qkv, **options), inputs, "bf16")
+    options = {"causal": {"is_causal": True}, "open": {"scale": 0.2}, "masked": {"attn_mask": visible}}
+    options = (options | {"blind": {"attn_mask": visible.triu(1)}}).get(how)
+    inputs = tensors(length, *[(2, 2, length, 8)] * 3, *[(2, length, length)] * (how == "biased"))
+    assert_agrees(lambda *qkv: F.scaled_dot_product_attention(*qkv, **options or {}), inputs, "bf16")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -10,6 +10,7 @@ import pandas as pd
 from archlab.bench.race import Entrant, race
 from archlab.bench.scale import BY_WORD, NANOGPT, Scale
 from archlab.errors import warn
+from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.train import Job
 from archlab.studies.lineup import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper
@@ -144,6 +145,27 @@ def recipe(scale: Scale) -> pd.DataFrame:
         again = _mean_over_seeds([entrants[i] for i in (0, *short)], scale.seeds)
         table.loc[short] = again[1:].set_axis(short)
     return table.assign(reached=table.val_loss <= target)
+
+
+def standard(scale: Scale) -> pd.DataFrame:
+    """A `standard` run: its share of peak, and its time to the loss at which plain PyTorch ends."""
+    steps = scale.steps(PROTOCOLS["standard"].settings["steps"])
+    ours = _job("baseline", scale.words, protocol="standard", steps=steps)
+    usual = NANOGPT | {"steps": steps, "lookback": 0}
+    plain = _job("classic", scale.words, protocol="standard", **usual)
+    with sweeper(None, None, True) as runner:  # as in `recipe`
+        rates = tune({"plain": plain.but(steps=steps // 2)}, 4 * plain.settings.lr, runner)
+        plain = plain.but(lr=float(rates[rates.chosen].lr.iloc[0]))
+        goal = runner.table([plain.but(seed=TUNING_SEED)], ["plain"]).score[0] - 2 * _SAFETY
+        enough = ours.but(steps=_fewest_steps(ours, goal, steps // 3, runner))
+    entrants = [
+        Entrant("plain GPT, tuned lr", "yardstick", plain.but(precision="fp32", fast=False), "plain"),
+        Entrant("baseline, to that loss", "better recipe", enough),
+        Entrant("baseline, the whole run", "better recipe", ours),
+    ]
+    table = race(entrants)
+    table["speedup"], table["reached"] = table.seconds[0] / table.seconds, table.val_loss <= table.val_loss[0]
+    return table[[*_SPEED, "steps", "lr", "val_loss", "seconds", "reached"]]
 
 
 def _mean_over_seeds(entrants: list[Entrant], seeds: int) -> pd.DataFrame:

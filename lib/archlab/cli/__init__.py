@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import archlab
-from archlab.cli.compare import compare
+from archlab.cli.compare import ablate, compare
 from archlab.cli.flags import (
     WithSettings,
     corpus_flag,
@@ -18,6 +18,7 @@ from archlab.cli.flags import (
     json_flag,
     model_fields,
     option_flag,
+    protocol_flag,
     run_fields,
     sampling_fields,
     show,
@@ -34,7 +35,7 @@ def cli() -> None:
     """Does this transformer idea really work? ARCHLAB_DATA and ARCHLAB_RUNS move the corpora and runs."""
 
 
-for command in (compare, init, parse):
+for command in (ablate, compare, init, parse):
     cli.add_command(command)
 
 
@@ -77,10 +78,11 @@ def lab(jupyter_options: Sequence[str]) -> None:
 @cli.command(cls=WithSettings, fields=run_fields)
 @click.argument("variant", default="baseline")
 @corpus_flag
+@protocol_flag
 @size_flag
 @option_flag
 @json_flag
-def train(variant: str, corpus: str, as_json: bool, **settings: Any) -> None:
+def train(variant: str, corpus: str | None, as_json: bool, **settings: Any) -> None:
     """Train a variant, or your FILE.py:Name. Asking again resumes the run, or returns it if it has ended."""
     from archlab.runs.parsers import in_words
     from archlab.tasks.selection import MEASURES
@@ -154,7 +156,7 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
 def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -> None:
     """Measure speed and memory, of all benchmarks or those named.
 
-    Beside plain PyTorch: step, recipe, words, generate, sweep, scaling, perplexity.
+    Beside plain PyTorch: step, recipe, standard, words, generate, sweep, scaling, perplexity.
     Beside baseline: slots, and one for each built-in idea, which docs/speed.md names.
     """
     from archlab.bench import Scale, benchmarks

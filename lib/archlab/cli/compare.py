@@ -1,6 +1,7 @@
-"""`archlab compare`."""
+"""`archlab compare` and `archlab ablate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,89 @@ from archlab.cli.flags import (
     json_flag,
     option_flag,
     pairs,
+    protocol_flag,
     run_fields,
     show,
     size_flag,
 )
+from archlab.errors import ArchlabError
+
+_STUDY_FLAGS = (
+    corpus_flag,
+    protocol_flag,
+    size_flag,
+    option_flag,
+    click.option("--minutes", type=float, help="Add runs to an open verdict for up to this long a variant."),
+    click.option("--seeds", type=int, help="Seeds for each variant; 5, or as many as a protocol needs."),
+    click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin."),
+    click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter."),
+    click.option("--level", default=0.95, help="Confidence level."),
+    click.option(
+        "--equal",
+        type=click.Choice(["steps", "time", "parameters"]),
+        help="What each variant gets the same of.",
+    ),
+    click.option(
+        "--grid", multiple=True, metavar="NAME=A,B", callback=pairs, help="Tune an option or a setting too."
+    ),
+    click.option(
+        "--score-length", type=int, help="Judge in windows of this many tokens, such as more than trained on."
+    ),
+    click.option("--tune/--no-tune", default=True, help="Tune each variant's learning rate."),
+    click.option("--audit/--no-audit", default=True, help="Refuse a variant that fails the audit."),
+    click.option("--confirm", is_flag=True, help="Then repeat on test data with fresh seeds."),
+    click.option(
+        "--export", type=click.Path(path_type=Path), help="Write figures, tables and a report to this folder."
+    ),
+    click.option("--workers", type=int, help="Processes on this machine; one for each core or GPU if unset."),
+    click.option("--cluster", help="A Dask scheduler's address or scheduler file."),
+    json_flag,
+)
 
 
-@click.command(cls=WithSettings, fields=lambda: run_fields("seed"))
-@click.argument("variants", nargs=-1, required=True)
-@corpus_flag
-@size_flag
-@option_flag
-@click.option("--seeds", default=5, help="Paired seeds for each variant.")
-@click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin.")
-@click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter.")
-@click.option("--level", default=0.95, help="Confidence level.")
-@click.option(
-    "--equal", type=click.Choice(["steps", "time", "parameters"]), help="What each variant gets the same of."
-)
-@click.option(
-    "--grid", multiple=True, metavar="NAME=A,B", callback=pairs, help="Tune an option or a setting too."
-)
+def _study_command(command: Callable[..., None]) -> click.Command:
+    for flag in reversed(_STUDY_FLAGS):
+        command = flag(command)
+    command = click.argument("variants", nargs=-1, required=True)(command)
+    return click.command(cls=WithSettings, fields=lambda: run_fields("seed"))(command)
+
+
+def _carry_out(
+    start: Callable[..., Any],
+    further: Sequence[str],
+    confirm: bool,
+    export: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """`further` names the study's methods whose results are wanted as well."""
+    if export:
+        from archlab.display.export import check_folder
+
+        check_folder(export)
+    found = start(**given(options))
+    found = found.confirm() if confirm else found
+    holders = found, getattr(found, "study", None)
+    names = ("split", "table", "runs", "tuning", "trend", "protocol", "record")
+    data = {name: getattr(x, name) for name in names for x in holders[::-1] if hasattr(x, name)}
+    texts = [repr(found)]
+    for name in further:
+        more = getattr(found, name)()
+        data[name] = more.table if name == "report_card" else more
+        texts.append(_IN_WORDS[name](more))
+    show(as_json, data, "\n\n".join(texts))
+    if export:
+        click.echo(f"wrote {found.export(export)}", err=as_json)
+
+
+_IN_WORDS: dict[str, Callable[[Any], str]] = {
+    "gain": lambda table: "\n".join(table.in_words),
+    "forecast": lambda table: table.to_string(index=False, na_rep="", float_format="{:.3g}".format),
+    "report_card": repr,
+}
+
+
+@_study_command
 @click.option(
     "--ladder",
     multiple=True,
@@ -43,35 +106,25 @@ from archlab.cli.flags import (
     help="Compare at each of these sizes or steps.",
 )
 @click.option(
-    "--score-length", type=int, help="Judge in windows of this many tokens, such as more than trained on."
+    "--gain", is_flag=True, help="Say how many times the tokens and time the control needs to match."
 )
-@click.option("--tune/--no-tune", default=True, help="Tune each variant's learning rate.")
-@click.option("--audit/--no-audit", default=True, help="Refuse a variant that fails the audit.")
-@click.option("--confirm", is_flag=True, help="Then repeat on test data with fresh seeds.")
-@click.option(
-    "--export", type=click.Path(path_type=Path), help="Write figures, tables and a report to this folder."
-)
-@click.option("--workers", type=int, help="Processes on this machine; one for each core or GPU if unset.")
-@click.option("--cluster", help="A Dask scheduler's address or scheduler file.")
-@json_flag
-def compare(
-    variants: Sequence[str], confirm: bool, export: Path | None, as_json: bool, **options: Any
-) -> None:
-    """Audit, tune, train paired seeds, and judge VARIANTS against a baseline.
+@click.option("--forecast", is_flag=True, help="Forecast each difference in a run 4 times as long.")
+@click.option("--report-card", is_flag=True, help="Probe recall, copying, length, rate and generation.")
+def compare(variants: Sequence[str], **options: Any) -> None:
+    """Audit, tune, train several seeds, and judge VARIANTS against a baseline.
 
     Yours is SLOT=FILE.py:Name, such as feed_forward=mine.py:SwiGLU, or a name that FILE.py registers.
     """
-    if export:
-        from archlab.display.export import check_folder
+    further = [name for name in _IN_WORDS if options.pop(name)]
+    if further and options["ladder"]:
+        raise ArchlabError(
+            f"--{further[0].replace('_', '-')} is for a study at one size, so not with --ladder"
+        )
+    _carry_out(partial(archlab.compare, variants), further, **options)
 
-        check_folder(export)
-    found = archlab.compare(variants, **given(options))
-    found = found.confirm() if confirm else found
-    data = {
-        name: getattr(found, name)
-        for name in ("split", "table", "runs", "tuning", "trend")
-        if hasattr(found, name)
-    }
-    show(as_json, data, repr(found))
-    if export:
-        click.echo(f"wrote {found.export(export)}", err=as_json)
+
+@_study_command
+@click.option("--vary", multiple=True, metavar="NAME=A,B", callback=pairs, help="Try each of these values.")
+def ablate(variants: Sequence[str], vary: dict[str, Any] | None, **options: Any) -> None:
+    """Try every value of an option with --vary, or else every combination of VARIANTS or of one's pieces."""
+    _carry_out(partial(archlab.ablate, variants[0] if len(variants) == 1 else variants, vary), (), **options)

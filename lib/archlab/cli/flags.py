@@ -9,7 +9,10 @@ import click
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
 corpus_flag = click.option(
-    "--corpus", default="embedded", help="A catalogue name, a text file, a table or a folder."
+    "--corpus", help="A catalogue name, a text file, a table or a folder; the protocol's, or else embedded."
+)
+protocol_flag = click.option(
+    "--protocol", help="screen, standard or gpu: a size whose verdicts are checked against known results."
 )
 size_flag = click.option(
     "--size", help="tiny, small, base or large: a preset of d_model, n_layers and n_heads."

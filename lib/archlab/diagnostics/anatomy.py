@@ -19,6 +19,7 @@ _PARTS = {
     "feed_forward.out": "feed-forward",
     "norm": "norms",
     "head": "output head",
+    "lookback.out": "token embedding",
 }
 
 

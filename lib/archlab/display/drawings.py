@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display import anatomy, charts, plots, sentences
+from archlab.display import anatomy, charts, plots, sentences, study_plots
 from archlab.display.tables import write_table
 from archlab.display.theme import captioned, png
 from archlab.errors import ArchlabError, unknown
@@ -17,7 +17,13 @@ from archlab.plugins import find, ideas
 
 INDEX = "figures.json"
 # Only these can be named in an index, so redrawing a folder runs no code of its choosing.
-_MODULES = {"anatomy": anatomy, "charts": charts, "plots": plots, "sentences": sentences}
+_MODULES = {
+    "anatomy": anatomy,
+    "charts": charts,
+    "plots": plots,
+    "sentences": sentences,
+    "study": study_plots,
+}
 _MODULES |= {folder: find(folder, idea.plots) for folder, idea in ideas().items() if idea.plots}
 _PLOTS: dict[str, Callable[..., Figure]] = {
     f"{family}.{name}": plot

@@ -14,13 +14,14 @@ from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError
 from archlab.files import user_path, write_atomically, writing_to
 from archlab.runs.run import load_run
+from archlab.studies.ablation import Ablation
 from archlab.studies.ladder import Ladder
 from archlab.studies.study import Study
 
 Files = dict[str, bytes]
 _KINDS, _LIST = ("png", "pdf", "svg"), ".exported"
 _OURS = re.compile(
-    r"(\w+=[\w=.]+/)?(verdicts|seeds|curves|tuning|ladder|trend|table|runs|report)"
+    r"(\w+=[\w=.]+/)?(verdicts|seeds|curves|tuning|ladder|trend|ablation|table|runs|report)"
     r"\.(png|pdf|svg|csv|md|tex|html)"
 )
 
@@ -58,21 +59,23 @@ def for_print(table: pd.DataFrame, level: float) -> pd.DataFrame:
 def _caption(study: Study) -> str:
     return (
         f"Loss in nats per token (mean ± standard deviation) on {study.scope}. Differences are from "
-        f"{study.baseline}, paired by seed; p is Holm-corrected, and the margin of equivalence is "
+        f"{study.baseline}, {study.method}, and the margin of equivalence is "
         f"{study.margin:g}. FLOPs are a forward pass's for one token, and time is a run's training."
-    ) + "".join(f" {caveat}" for caveat in study.caveats)
+    ) + "".join(f" {sentence}" for sentence in (*study.caveats, study.record) if sentence)
 
 
 def _figures(study: Study) -> dict[str, Figure]:
-    runs = study.runs.merge(study.table[["variant", "mean", "mean_low", "mean_high"]])
-    first = runs[runs.seed == study.seeds[0]]
+    runs = study.at_best_rates().merge(study.table[["variant", "mean", "mean_low", "mean_high"]])
+    first = runs.drop_duplicates("variant")
     history = pd.concat(
         load_run(run.run_id).history.assign(variant=run.variant) for run in first.itertuples()
     )
     figures = {"verdicts": study.plot(), "seeds": captioned(plots.seed_scores(runs), study.scope)}
-    figures["curves"] = captioned(plots.curves(history), f"{study.corpus}, seed {study.seeds[0]}")
+    figures["curves"] = captioned(
+        plots.curves(history), f"{study.corpus}, seed {' or '.join(map(str, first.seed.unique()))}"
+    )
     if len(study.tuning):
-        figures["tuning"] = captioned(plots.tuning(study.tuning), f"{study.corpus}, a seed of its own")
+        figures["tuning"] = captioned(plots.tuning(study.tuning), f"{study.corpus}, validation data")
     return figures
 
 
@@ -134,6 +137,12 @@ def _write(folder: Path, files: Files) -> Path:
 
 def export_study(study: Study, folder: str | os.PathLike[str]) -> Path:
     return _write(check_folder(folder), _study_files(study))
+
+
+def export_ablation(ablation: Ablation, folder: str | os.PathLike[str]) -> Path:
+    path, study = check_folder(folder), ablation.study
+    files = _files({"ablation": ablation.plot()} | _figures(study), study, study, [report.methods(study)])
+    return _write(path, files | {"ablation.csv": tables.csv_text(ablation.table).encode()})
 
 
 def export_ladder(ladder: Ladder, folder: str | os.PathLike[str]) -> Path:

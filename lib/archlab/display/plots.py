@@ -36,7 +36,7 @@ def _legend(figure: Figure, ax: Axes) -> None:
     figure.legend(*ax.get_legend_handles_labels(), loc="outside right center")
 
 
-def _log_axis(axis: Any, ticks: Iterable[float]) -> None:
+def log_axis(axis: Any, ticks: Iterable[float]) -> None:
     axis.set_ticks(sorted(set(ticks)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
@@ -72,9 +72,9 @@ def tuning(table: pd.DataFrame) -> Figure:
     colour = colours(table.variant)
     for ax, trials in groups:
         for variant, rows in trials.groupby("variant", sort=False):
-            ax.plot(
-                rows.lr, rows.score, "o-", color=colour[variant], ms=4, lw=1.2, label=legend_text(variant)
-            )
+            means = rows.groupby("lr").score.mean()
+            ax.plot(means.index, means, color=colour[variant], lw=1.2, label=legend_text(variant))
+            ax.plot(rows.lr, rows.score, "o", color=colour[variant], ms=4)
             lost = rows[rows.score.isna()]
             ax.plot(
                 lost.lr, np.ones(len(lost)), "x", color=colour[variant], transform=ax.get_xaxis_transform()
@@ -86,7 +86,7 @@ def tuning(table: pd.DataFrame) -> Figure:
         ax.set(xscale="log", xlabel="learning rate", ylabel=f"validation {LOSS}")
         doublings = np.log2(trials.lr / trials.lr.min())
         rungs = trials.lr[(doublings - doublings.round()).abs() < 1e-3]
-        _log_axis(ax.xaxis, rungs)
+        log_axis(ax.xaxis, rungs)
         ax.tick_params("x", labelrotation=45 * (rungs.nunique() > 5))
     _legend(figure, groups[0][0])
     return figure
@@ -131,9 +131,7 @@ def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
         note = f"{level * 100:g}% interval; shaded: ±{margin:g}"
         if 0 < 10 * margin < rows.difference.abs().max():  # or one large effect would flatten the rest
             ax.set_xscale("symlog", linthresh=margin, linscale=0.7)
-            _log_axis(
-                ax.xaxis, (0, *(sign * margin * times for sign in (-1, 1) for times in (1, 5, 25, 250)))
-            )
+            log_axis(ax.xaxis, (0, *(sign * margin * times for sign in (-1, 1) for times in (1, 5, 25, 250))))
             reach = np.nanmax([rows.ci_high.max(), rows.difference.max(), margin])
             back = np.nanmin([rows.ci_low.min(), rows.difference.min(), -margin])
             ax.set_xlim(1.5 * back, 1.5 * reach)
@@ -220,9 +218,9 @@ def seeds_needed(table: pd.DataFrame) -> Figure:
                 rows.effect, rows.seeds, "o-", ms=4, lw=1.2, color=colour[variant], label=legend_text(variant)
             )
         ax.set(xscale="log", yscale="log", xlabel="true difference (nats per token)")
-        _log_axis(ax.xaxis, needs.effect)
+        log_axis(ax.xaxis, needs.effect)
         ladder = (2, 5, 10, 20, 50, 100, 200, 500, 2000, 10_000)
-        _log_axis(ax.yaxis, (n for n in ladder if n <= max(10, 1.5 * table.seeds.max())))
+        log_axis(ax.yaxis, (n for n in ladder if n <= max(10, 1.5 * table.seeds.max())))
     groups[0][0].set_ylabel("seeds for 80% power")
     _legend(figure, groups[0][0])
     return figure

@@ -68,7 +68,7 @@ def methods(study: Study) -> str:
         if study.split == "test"
         else "Explored on validation data, and not confirmed"
     )
-    tuned = "Each learning rate was tuned on validation data with another seed" if len(study.tuning) else ""
+    tuned = "Each learning rate was tuned on validation data" if len(study.tuning) else ""
     parts = [heading("Seeds"), paragraph(f"{stage}, with seeds {', '.join(map(str, study.seeds))}.")]
     parts.append(paragraph(f"{tuned or 'Learning rates were not tuned in this study'}."))
     parts.append(_folded("Every run", study.runs.assign(score=study.runs.score.map("{:.5f}".format))))

@@ -8,4 +8,5 @@ IDEAS = {
     "curvature": "15116c1e1ae7c72b",
     "poh": "084779e3fce93909",
     "depth_as_time": "9250941a978e07a3",
+    "known": "2ac45f724e0bb60b",
 }

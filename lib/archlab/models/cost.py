@@ -73,4 +73,4 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
 
 
 def flops_per_token(model: nn.Module, seq_len: int) -> int:
-    return round(flops_by_module(model, seq_len)[""])
+    return round(flops_by_module(model, seq_len).get("", 0))

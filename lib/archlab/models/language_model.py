@@ -12,6 +12,7 @@ from archlab.models.attention.layer import Attention
 from archlab.models.attention.masks import Mask
 from archlab.models.base_config import BaseConfig
 from archlab.models.cache import Cache
+from archlab.models.lookback import Lookback
 from archlab.models.network import Network
 from archlab.models.norms import make_final_norm
 from archlab.models.parts.adapters import InLayer, UserLoss, fill, user_positions
@@ -28,6 +29,7 @@ class LanguageModel(Network):
         super().__init__()
         with self.assembling(config, vocab_size, seed, partial(LanguageModel, config, vocab_size)):
             self.embedding = nn.Embedding(vocab_size, config.d_model)
+            self.lookback = Lookback(config.d_model, config.lookback) if config.lookback else None
             learned = config.positions == "learned" and not config.own("positions")
             self.positions = nn.Embedding(config.max_seq_len, config.d_model) if learned else None
             self.placing = user_positions(config, "embed")
@@ -49,12 +51,16 @@ class LanguageModel(Network):
             and all(hasattr(kernel, "step") for kernel in kernels)
         )
 
-    def embed(self, ids: Tensor, start: int = 0, mask: Mask | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, start: int = 0, mask: Mask | None = None, cache: Cache | None = None
+    ) -> Tensor:
         """[B, T] -> [B, T, D]. A pass through the model begins here."""
         if ids.ndim != 2:
             raise ArchlabError(f"token ids must be [batch, length], not {list(ids.shape)}")
         self.forward_pass.begin(mask or Mask(self.config.causal))
         x, stop = self.embedding(ids), start + ids.shape[1]
+        if self.lookback is not None:
+            x = self.lookback(x, self.forward_pass.mask, cache)
         if self.positions is not None:
             if stop > self.config.max_seq_len:
                 raise ArchlabError(
@@ -75,7 +81,7 @@ class LanguageModel(Network):
     ) -> Tensor:
         """[B, T] -> [B, T, D], the head's input. Masks are True = hidden, on top of the causal one."""
         hidden = Mask(self.config.causal, padding_mask, mask)
-        x = self.stack(self.embed(ids, cache.length if cache else 0, hidden), hidden, cache)
+        x = self.stack(self.embed(ids, cache.length if cache else 0, hidden, cache), hidden, cache)
         if cache:
             cache.advance(ids.shape[1])
         return self.norm(x)

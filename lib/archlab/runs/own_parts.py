@@ -113,7 +113,7 @@ def takes(slot: str, part: Any, name: str, settings: Collection[str] = ()) -> bo
         return True
     any_name = any(one.kind == one.VAR_KEYWORD for one in arguments)
     return any_name and not difflib.get_close_matches(
-        name, {*settings, "size"} - {"parts", "layers"}, cutoff=0.8
+        name, {*settings, "size", "protocol"} - {"parts", "layers"}, cutoff=0.8
     )
 
 

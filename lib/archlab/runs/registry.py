@@ -3,12 +3,15 @@
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.models.parts.code import capture
 from archlab.models.parts.fingerprint import Fingerprint
 from archlab.models.parts.slots import SLOTS
+from archlab.plugins import find, ideas
 from archlab.runs.own_parts import guess_slot
 from archlab.runs.part_files import module_in_file, part_in_file
 from archlab.runs.recipe import Recipe
@@ -16,10 +19,25 @@ from archlab.runs.variants import TWINS, VARIANTS
 
 TWIN = "-twin"
 REGISTERED: dict[str, Recipe] = {}
+GALLERY = {name: folder for folder, idea in ideas().items() for name in idea.gallery}
 
 
 def names() -> list[str]:
-    return [*VARIANTS, *REGISTERED]
+    return [*dict.fromkeys([*VARIANTS, *GALLERY, *REGISTERED])]
+
+
+@cache
+def _from_gallery(name: str) -> Recipe:
+    folder = GALLERY[name]
+    given = ideas()[folder].gallery[name]
+    parts = {slot: find(folder, x) for slot, x in given.items() if isinstance(x, str) and ":" in x}
+    made, changes = Recipe("baseline").taking(given | parts, given.keys() - parts.keys())
+    return replace(made, changes=changes)
+
+
+def registered_rate(name: str) -> float | None:
+    """The `lr` that a user gave their variant. One in the gallery is only where tuning starts."""
+    return None if name in GALLERY.keys() - REGISTERED.keys() else recipe(name).changes.get("lr")
 
 
 def is_variant(name: str) -> bool:
@@ -34,7 +52,7 @@ def recipe(name: Any) -> Recipe:
         raise unknown("variant", name, names())
     if name in names():
         _warn_if_redefined(name)
-        return REGISTERED.get(name) or Recipe(name)
+        return REGISTERED.get(name) or (_from_gallery(name) if name in GALLERY else Recipe(name))
     return recipe(name.removesuffix(TWIN)).without_idea() if name.endswith(TWIN) else _in_file(name)
 
 
@@ -96,6 +114,6 @@ def twin(name: Any) -> str | None:
 
 def capture_all() -> None:
     """Note each registered part as it is now, since a stored run may be waiting for that code."""
-    for found in REGISTERED.values():
+    for found in (*map(_from_gallery, GALLERY), *REGISTERED.values()):
         with suppress(ArchlabError):
             capture(*(part for _, part in found.filled()))

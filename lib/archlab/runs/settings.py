@@ -9,7 +9,7 @@ from archlab.errors import ArchlabError, unknown, warn
 from archlab.models.config import ModelConfig
 from archlab.models.parts.slots import SLOTS
 from archlab.plugins import ideas, with_ideas
-from archlab.runs import own_parts, registry
+from archlab.runs import own_parts, protocols, registry
 from archlab.runs.recipe import Recipe, recorded_parts
 from archlab.runs.unheeded import OF_OPTIMIZERS, unheeded
 from archlab.runs.variants import SIZES, VARIANTS
@@ -26,6 +26,7 @@ ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
     **dict.fromkeys(("ff_bias", "attention_bias"), ("bias", None)),
     **dict.fromkeys(("d_ff", "activation"), ("feed_forward", ["mlp"])),
     "sort_items": ("task", ["sort"]),
+    "score_tokens": ("task", ["language"]),
     "tags": ("task", ["parse"]),
     "recall_pairs": ("task", ["recall"]),
     **{name: switch for idea in ideas().values() for name, switch in idea.only_with.items()},
@@ -96,7 +97,7 @@ def split_options(
             raise unknown(f"option of {variant}:", name, own)
     flat = [name for name in settings if name not in fields]
     if stray := [name for name in flat if not recipe.takes(name, fields)]:
-        error = unknown("setting", stray[0], [*fields, *own, *SLOTS])
+        error = unknown("setting", stray[0], [*fields, *own, *SLOTS, "protocol"])
         hint = f" If it is your part's, pass options={{{stray[0]!r}: ...}}" * recipe.takes(stray[0])
         raise ArchlabError(f"{error}{hint}")
     for name in ("parts", "layers"):  # a part's own argument of either name is its option
@@ -117,8 +118,9 @@ def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
 
 def settings_of(variant: str, recipe: Recipe, overrides: Mapping[str, Any]) -> Settings:
     recipe, overrides = with_parts(recipe, overrides)
+    protocol = None if recipe.takes("protocol") else overrides.pop("protocol", None)
     overrides, options = split_options(variant, recipe, overrides)
-    values = recipe.settings | overrides
+    values = protocols.under(protocol, recipe, overrides)
     values = ({"causal": False} if values.get("task") in READ_AHEAD else {}) | values
     stored = {key: x for part in recorded_parts(values) for key, x in part["options"].items()}
     values |= recipe.recorded(stored | options, Settings.model_fields)

@@ -21,6 +21,7 @@ from archlab.models.parts.survey import throwaway
 from archlab.progress import progress_bar
 from archlab.runs import store
 from archlab.runs.numerics import numerics
+from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.rehearsal import Rehearsal, keeps_state, rehearse
 from archlab.runs.run import Run
 from archlab.runs.settings import Settings, resolve
@@ -30,6 +31,7 @@ from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
 
 CHECKPOINT_SECONDS = 30.0
+_ONE_READING = 1.1  # passes over the text, up to which none of it counts as repeated
 
 CorpusLike = TreebankLike | Corpus | Treebank
 
@@ -45,9 +47,12 @@ class Job:
     stateful: bool = False  # as `keeps_state` finds
 
     @classmethod
-    def read(cls, variant: str, corpus: CorpusLike, overrides: Mapping[str, Any]) -> "Job":
+    def read(cls, variant: str, corpus: CorpusLike | None, overrides: Mapping[str, Any]) -> "Job":
         own = corpus.config.model_dump() if isinstance(corpus, Corpus) else {}
         settings = resolve(variant, {**own, **overrides})
+        protocol = PROTOCOLS.get(str(overrides.get("protocol"))) if settings.task == "language" else None
+        if corpus is None:
+            corpus = protocol.corpus if protocol else "embedded"
         if clash := [name for name in own if getattr(settings, name) != own[name]]:
             raise ArchlabError(
                 f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; to change it, pass a name"
@@ -56,7 +61,7 @@ class Job:
             raise ArchlabError(
                 f"task={settings.task!r} makes its own tokens, so it takes no tokenizer or text"
             )
-        if settings.task in ("recall", "sort", "own") and corpus != "embedded":
+        if settings.task in ("recall", "copy", "sort", "own") and corpus != "embedded":
             raise ArchlabError(f"task={settings.task!r} generates its own tokens, so it takes no corpus")
         if isinstance(corpus, Treebank) and corpus.tokenizer.tags and not settings.tags:
             raise ArchlabError("this treebank was loaded with its tags; to drop them, pass its name or path")
@@ -68,6 +73,23 @@ class Job:
             hardware.memory_needed(settings, 0) * bool(settings.layer), torch.device("cpu")
         ):
             return cls(variant, settings, data, code_of(settings.user_parts()), keeps_state(settings))
+
+    @property
+    def tokens(self) -> int:
+        """How many it trains on."""
+        settings = self.settings
+        return settings.steps * settings.grad_accum * settings.batch_size * settings.max_seq_len
+
+    @property
+    def repeated_text(self) -> str:
+        """Why the corpus is too small for a protocol's run, if it is."""
+        held = self.corpus.counts("train")["tokens"] if isinstance(self.corpus, Corpus) else math.inf
+        if self.tokens <= _ONE_READING * held:
+            return ""
+        return (
+            f"{self.corpus.name} is too small for this protocol: a run reads its {held:,} training tokens "
+            f"{self.tokens / held:.1f} times, which favours whatever resists memorising"
+        )
 
     def settled(self, machines: Sequence[dict[str, Any]]) -> "Job":
         return replace(self, settings=hardware.settle(self.settings, machines))
@@ -114,7 +136,7 @@ def build(variant: str = "baseline", *, vocab_size: int, **settings: Any) -> Any
 
 def train(
     variant: str = "baseline",
-    corpus: CorpusLike = "embedded",
+    corpus: CorpusLike | None = None,
     *,
     progress: bool = True,
     callbacks: Sequence[Callback] = (),
@@ -122,11 +144,15 @@ def train(
 ) -> Run:
     """Train a variant, or resume or return the stored run with the same settings and data.
 
+    `protocol="standard"` gives the settings of that protocol, and its corpus if you name none.
+    With neither, the corpus is the embedded one.
     Each callback gets (model, row) after every step that is really trained, and may return numbers
     to add to that row of the history. It may not change the weights. One that raises stops training,
     and the run resumes from there.
     """
     job = Job.read(variant, corpus, settings)
+    if settings.get("protocol") and job.repeated_text:
+        warn(job.repeated_text)
     run = execute(job.settled([hardware.survey(job.settings.device)]), runs_dir(), progress, callbacks)
     if run.problem:
         warn(f"run {run.id} {run.problem}")

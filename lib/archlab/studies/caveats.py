@@ -10,6 +10,7 @@ from archlab.models.attention.layer import Attention
 from archlab.models.parts.survey import throwaway
 from archlab.models.parts.user_part import UserPart, user_parts
 from archlab.runs.train import Job
+from archlab.studies.statistics import verdict_of
 from archlab.studies.tuning import Search
 from archlab.tasks.selection import make_model
 from archlab.training.roles import by_role
@@ -77,3 +78,13 @@ def of_twins(
         elif part and not part.positioned and rows.verdict[twin] != "equivalent":
             weak = f"its twin {twin} lacks baseline's rotary positions and is much weaker"
             yield label, f"{weak}, so beating it proves little; ask for `rotate` in your forward"
+
+
+def of_verdicts(table: pd.DataFrame, margin: float) -> Iterator[tuple[str, str]]:
+    """Why an interval that looks decisive has not decided."""
+    for row in table[table.verdict == "inconclusive"].to_dict("records"):
+        if verdict_of(row["ci_low"], row["ci_high"], margin) != "inconclusive":
+            allowed = f"allowing for {len(table) - 1} comparisons at once"
+            lost = "the runs that diverged are left out of it"
+            reason = lost if row["pairs"] < row["seeds"] else f"it is not after {allowed}"
+            yield row["variant"], f"its interval alone looks decisive, but {reason}"

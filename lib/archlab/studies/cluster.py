@@ -101,6 +101,9 @@ class Cluster:
         self._surveys: dict[str, list[dict[str, Any]]] = {}
         self._corpora: dict[str, Any] = {}
 
+    def at_once(self, job: Job) -> int:
+        return max(1, len(self.client.nthreads()))
+
     def machines(self, device: str) -> list[dict[str, Any]]:
         while not self._surveys.get(device):
             if not self.client.nthreads():

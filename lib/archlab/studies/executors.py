@@ -30,6 +30,9 @@ class Executor(Protocol):
     def machines(self, device: str) -> list[dict[str, Any]]:
         """A `hardware.survey` of each kind of place where a run may land."""
 
+    def at_once(self, job: Job) -> int:
+        """How many runs like this one it trains at a time."""
+
     def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
         """Yield each job once its run, scored on `split`, is in the store at `root`."""
 
@@ -99,6 +102,9 @@ class Local:
 
     def machines(self, device: str) -> list[dict[str, Any]]:
         return [hardware.survey(device)]
+
+    def at_once(self, job: Job) -> int:
+        return len(self.seats([job] * 1024))
 
     def seats(self, jobs: Sequence[Job]) -> list[Seat]:
         cores, devices = loky.cpu_count(only_physical_cores=True), {job.settings.device for job in jobs}

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from archlab.errors import ArchlabError, warn
 from archlab.models.parts.slots import name_of
-from archlab.runs import registry
+from archlab.runs import protocols, registry
 from archlab.runs.recipe import Recipe
 from archlab.runs.settings import Settings, with_parts
 from archlab.runs.variants import SIZES
@@ -63,10 +63,11 @@ def as_setting(name: str, value: Any) -> Any:
 def unchecked_settings(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
     """What a variant would be trained with, but for its parts. `read_jobs` reports any fault in them."""
     recipe, given = recipe_of(spec, shared)
-    values: Any = recipe.settings | SIZES.get(str(given.get("size")), {})
+    values: Any = dict(SIZES.get(str(given.get("size")), {}))
     for name in given.keys() & Settings.model_fields.keys():
         with suppress(ValidationError):
             values[name] = as_setting(name, given[name])
+    values = protocols.under(None if recipe.takes("protocol") else given.get("protocol"), recipe, values)
     layers = [{name: x for name, x in entry.items() if isinstance(x, str)} for entry in recipe.layers]
     return Settings.model_construct(**values | {"layers": layers or None})
 

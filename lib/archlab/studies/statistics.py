@@ -93,12 +93,20 @@ def _paired_tests(differences: np.ndarray, rule: Rule, family: int) -> dict[str,
     }
 
 
+def verdict_of(low: float, high: float, margin: float) -> str:
+    """What an interval says about a difference in loss."""
+    if -margin < low <= high < margin or low == high == 0:
+        return "equivalent"
+    return "better" if high < 0 else "worse" if low > 0 else "inconclusive"
+
+
 def _verdict(row: dict[str, Any], ours: np.ndarray, theirs: np.ndarray, rule: Rule) -> str:
     """`ours` and `theirs` mark the seeds on which the variant and the baseline diverged."""
     alpha = 1 - rule.level
     if len(ours) > 1 and ours.all() and not theirs.any():
         return "worse"
-    if row["p_equivalence"] < alpha and not ours.any() and not theirs.any():
+    inside = verdict_of(row["ci_low"], row["ci_high"], rule.margin) == "equivalent"
+    if inside and row["p_equivalence"] < alpha and not ours.any() and not theirs.any():
         return "equivalent"
     if row["p_holm"] < alpha:
         ahead = (row["difference"] > 0) == rule.higher_is_better

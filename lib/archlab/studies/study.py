@@ -23,6 +23,8 @@ from archlab.tasks.selection import MEASURES
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from archlab.studies.report_card import ReportCard
+
 CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
 
 
@@ -44,17 +46,28 @@ class Study:
     chosen: dict[str, dict[str, Any]] = field(default_factory=dict)  # each variant's point of the grid
     score_length: int | None = None  # of the windows scored, if not the length trained on
     _notes: dict[str, list[str]] = field(default_factory=dict)  # the caveats that were known before training
+    protocol: str | None = None
+    record: str = ""  # how often such verdicts have agreed with known results
+
+    def _judged(self, runs: pd.DataFrame, control: str) -> pd.DataFrame:
+        return judge(runs, control, self.margin, level=self.level)
+
+    def _means(self) -> pd.DataFrame:
+        return means(self.runs, self.level)
+
+    def _trials(self) -> list[tuple[str, Job]]:
+        return _paired(self._jobs, self.seeds)
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        verdicts = judge(self.runs, self.baseline, self.margin, level=self.level)
+        verdicts = self._judged(self.runs, self.baseline)
         costs = self.runs.groupby("variant", as_index=False).agg(
-            lr=("lr", "first"),
             parameters=("parameters", "first"),
             flops_per_token=("flops_per_token", "first"),
             train_seconds=("train_seconds", "median"),
         )
-        table = means(self.runs, self.level)
+        costs.insert(1, "lr", [self._jobs[label].settings.lr for label in costs.variant])
+        table = self._means()
         table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
         table = table.fillna({"verdict": "control"})
         for name in ("steps", "d_model"):
@@ -66,7 +79,10 @@ class Study:
                 pd.concat(map(self._against_twin, sorted(set(self.twins.values())))), how="left"
             )
         notes = {label: [*its] for label, its in self._notes.items()}
-        for label, note in caveats.of_twins(table, self.twins, self._jobs):
+        for label, note in (
+            *caveats.of_twins(table, self.twins, self._jobs),
+            *caveats.of_verdicts(table, self.margin),
+        ):
             notes.setdefault(label, []).append(note)
         if any(notes.values()):
             table["caveat"] = ["; and ".join(notes.get(label, ())) for label in table.variant]
@@ -81,7 +97,7 @@ class Study:
 
     def _against_twin(self, twin: str) -> pd.DataFrame:
         family = [twin, *(label for label, its in self.twins.items() if its == twin)]
-        judged = judge(self.runs[self.runs.variant.isin(family)], twin, self.margin, level=self.level)
+        judged = self._judged(self.runs[self.runs.variant.isin(family)], twin)
         judged = judged.set_index("variant")[["difference", "ci_low", "ci_high", "p_holm", "verdict"]]
         return judged.add_prefix("twin_").reset_index().assign(twin=twin)
 
@@ -90,6 +106,20 @@ class Study:
         if control not in self._jobs:
             raise unknown("control", control, self._jobs)
         return replace(self, baseline=control)
+
+    def among_all_pairs(self, control: str) -> pd.DataFrame:
+        """`judge`'s table against a control that was picked for its score, so corrected for every pair."""
+        level = 1 - (1 - self.level) * 2 / len(self._jobs)
+        return judge(self.runs, control, self.margin, level=min(level, 0.9999))
+
+    def at_best_rates(self) -> pd.DataFrame:
+        """Those of `runs` that have their variant's chosen learning rate."""
+        return self.runs[self.runs.lr == [self._jobs[label].settings.lr for label in self.runs.variant]]
+
+    @property
+    def jobs(self) -> Mapping[str, Job]:
+        """What each variant was trained as, at its chosen rate."""
+        return self._jobs
 
     def step_seconds(self) -> pd.Series:
         """For each row of `table`, a training step timed now, on this machine, with the variants in turn."""
@@ -100,7 +130,7 @@ class Study:
         for job in self._jobs.values():
             check_length(length, job.settings, job.corpus)
         with sweeper(**self._where, split=self.split) as runner:
-            runs = train_seeds(self._jobs, self.seeds, runner.at_length(length))
+            runs = _train_all(self._trials(), runner.at_length(length))
         return replace(self, runs=runs, score_length=int(length))
 
     @property
@@ -112,7 +142,19 @@ class Study:
     def scope(self) -> str:
         """What was scored, for a title or a caption."""
         length = f", in windows of {self.score_length} tokens" if self.score_length else ""
-        return f"{self.corpus}, {self.split} split, {len(self.seeds)} seeds{length}"
+        return (
+            f"{self.corpus}, {self.split} split, {self.sample}{length}"
+            + f", {self.protocol} protocol" * bool(self.protocol)
+        )
+
+    @property
+    def sample(self) -> str:
+        return f"{len(self.seeds)} seeds"
+
+    @property
+    def method(self) -> str:
+        """How the differences were found, for a caption."""
+        return "paired by seed; p is Holm-corrected"
 
     @property
     def seeds(self) -> list[int]:
@@ -145,7 +187,37 @@ class Study:
         from archlab.display.theme import captioned
 
         figure = verdicts(self.table, self.margin, self.level)
-        return captioned(figure, ". ".join([self.scope, " ".join(self.caveats)]).removesuffix(". "))
+        return captioned(figure, " ".join([f"{self.scope}.", *self.caveats, self.record]).strip())
+
+    def gain(self) -> pd.DataFrame:
+        """For each variant, how many times the tokens, and the time, the control needs to match it.
+
+        This trains the control at a quarter, half and twice the length, once for all your studies.
+        """
+        from archlab.studies.lengths import gain
+
+        return gain(self)
+
+    def forecast(self, times: float = 4.0) -> pd.DataFrame:
+        """Each difference in a run `times` as long, from its trend over a quarter, half and all of this."""
+        from archlab.studies.lengths import forecast
+
+        return forecast(self, times)
+
+    def report_card(self, probes: Sequence[str] | None = None, steps: int = 400) -> "ReportCard":
+        """What the loss does not show: recall, copying, length, rate and generation, or those named.
+
+        The first two train a small model of each variant for `steps` steps, several times.
+        """
+        from archlab.studies.report_card import report_card
+
+        return report_card(self, probes, steps)
+
+    def train(self, trials: Sequence[tuple[str, Job]], split: str | None = None) -> pd.DataFrame:
+        """A row for each further run. It is scored as this study's runs were, or else on `split`."""
+        with sweeper(**self._where, split=split or self.split) as runner:
+            scored = runner if split else runner.at_length(self.score_length)
+            return scored.table([job for _, job in trials], [label for label, _ in trials])
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
@@ -160,13 +232,25 @@ class Study:
         columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
         columns += [name for name in ("steps", "d_model") if self.table[name].nunique() > 1]
         body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
-        return "\n".join([f"Loss in nats on {self.scope}, margin {self.margin:g}", body, *self.caveats])
+        return "\n".join(
+            filter(
+                None,
+                [f"Loss in nats on {self.scope}, margin {self.margin:g}", body, *self.caveats, self.record],
+            )
+        )
+
+
+def _paired(jobs: Mapping[str, Job], seeds: Sequence[int]) -> list[tuple[str, Job]]:
+    # Seed by seed, so that a drift in the machine's speed falls on every variant alike.
+    return [(label, job.but(seed=seed)) for seed in seeds for label, job in jobs.items()]
 
 
 def train_seeds(jobs: Mapping[str, Job], seeds: Sequence[int], runner: Sweeper) -> pd.DataFrame:
-    # Seed by seed, so that a drift in the machine's speed falls on every variant alike.
-    trials = [(label, job.but(seed=seed)) for seed in seeds for label, job in jobs.items()]
+    return _train_all(_paired(jobs, seeds), runner)
+
+
+def _train_all(trials: Sequence[tuple[str, Job]], runner: Sweeper) -> pd.DataFrame:
     runs = runner.table([job for _, job in trials], [label for label, _ in trials], "seeds")
     for label, count in runs[runs.status == "diverged"].variant.value_counts().items():
-        warn(f"{count} of {len(seeds)} runs of {label} diverged")
+        warn(f"{count} of {(runs.variant == label).sum()} runs of {label} diverged")
     return runs

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch.utils._pytree import tree_map
 
 from archlab.data.corpus import Corpus, DataConfig
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
 from archlab.models.parts.slots import name_of
 from archlab.options import Options
@@ -112,7 +112,9 @@ def _without_others(
     }
 
 
-def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Mapping[str, Any]) -> list[Job]:
+def read_jobs(
+    specs: Sequence[Mapping[str, Any]], corpus: CorpusLike | None, shared: Mapping[str, Any]
+) -> list[Job]:
     """Each spec is settings, with its variant's name under `variant`. All are checked before any runs."""
     jobs = []
     loaded: dict[str, Corpus | Treebank] = {}
@@ -132,7 +134,8 @@ def read_jobs(specs: Sequence[Mapping[str, Any]], corpus: CorpusLike, shared: Ma
                 own
             )
         settings.pop("variant", None)
-        data = repr([settings.get(name) for name in (*DataConfig.model_fields, "task", "tags")])
+        values = recipe.settings | settings
+        data = repr([values.get(name) for name in (*DataConfig.model_fields, "task", "tags", "protocol")])
         jobs.append(Job.read(variant, loaded.get(data, corpus), settings))
         if isinstance(read := jobs[-1].corpus, Corpus | Treebank):
             loaded[data] = read
@@ -146,7 +149,7 @@ def _shown(given: Any) -> Any:
 
 def sweep(
     runs: Sequence[Mapping[str, Any]],
-    corpus: CorpusLike = "embedded",
+    corpus: CorpusLike | None = None,
     *,
     split: str = "valid",
     workers: int | None = None,
@@ -163,6 +166,9 @@ def sweep(
     if not runs:
         raise ArchlabError("a sweep needs at least one run")
     jobs = read_jobs(runs, corpus, settings)
+    ruled = (job for job, spec in zip(jobs, runs, strict=True) if {**settings, **spec}.get("protocol"))
+    for message in filter(None, dict.fromkeys(job.repeated_text for job in ruled)):
+        warn(message)
     with sweeper(workers, cluster, progress, split) as runner:
         table = runner.table(runner.settle(jobs), [job.variant for job in jobs])
     for name in dict.fromkeys(name for spec in runs for name in spec if name not in table):

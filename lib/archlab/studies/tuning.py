@@ -41,6 +41,7 @@ class Search:
     job: Job
     fixed: bool = False  # at the job's own rate, which was registered with the variant
     trials: dict[float, tuple[float, str]] = field(default_factory=dict)
+    wide: bool = False  # even with no model or optimizer of the user's
 
     @property
     def best(self) -> float:
@@ -49,7 +50,7 @@ class Search:
 
     @property
     def reach(self) -> int:
-        return _WIDE_REACH if self.job.settings.user_parts("model", "optimizer") else _REACH
+        return _WIDE_REACH if self.wide or self.job.settings.user_parts("model", "optimizer") else _REACH
 
     def rate(self, centre: float, rung: float) -> float:
         return self.job.settings.lr if self.fixed else centre * 2.0**rung
@@ -80,6 +81,10 @@ def _winners(searches: list[Search]) -> dict[str, Search]:
     ranked = sorted(searches, key=lambda search: _rank(search.trials[search.best][0]))
     labels = dict.fromkeys(search.label for search in searches)
     return {label: next(search for search in ranked if search.label == label) for label in labels}
+
+
+def untuned() -> pd.DataFrame:
+    return pd.DataFrame(columns=["variant", "lr", "score", "run_id", "chosen"])
 
 
 def tune(jobs: Mapping[str, Job], centre: float, runner: Sweeper) -> pd.DataFrame:

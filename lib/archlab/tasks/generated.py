@@ -12,7 +12,7 @@ from archlab.data.sources import SPLITS
 from archlab.errors import unknown
 from archlab.models.modes import evaluating
 from archlab.seeding import stream
-from archlab.tasks.symbols import recall_examples, sorting_examples
+from archlab.tasks.symbols import copying_examples, recall_examples, sorting_examples
 from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.fast import computing
 
@@ -45,6 +45,11 @@ class GeneratedTask(ABC):
             groups = inputs[:rows].split(max(1, _SCORING_TOKENS // length))
             return inputs[:rows], targets[:rows], torch.cat([model(g.to(device)).cpu() for g in groups])
 
+    def score(self, model: Any, split: str, limit: int | None = None) -> dict[str, float]:
+        _, targets, logits = self._held_out(model, split, limit)
+        logits, targets = logits[(targets != IGNORED).cpu()], targets[targets != IGNORED].cpu()
+        return scores_of(F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets)
+
 
 def scores_of(losses: Tensor, right: Tensor) -> dict[str, float]:
     loss, accuracy = float(losses.mean()), float(right.float().mean())
@@ -69,9 +74,10 @@ class RecallTask(GeneratedTask):
         loss = F.cross_entropy(logits, targets, reduction="none")
         return {"loss": loss, "right": logits.argmax(1) == targets, "distance": place - stored}
 
-    def score(self, model: Any, split: str, limit: int | None = None) -> dict[str, float]:
-        answers = self.answers(model, split, limit)
-        return scores_of(answers["loss"], answers["right"])
+
+class CopyingTask(GeneratedTask):
+    def _examples(self, rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        return copying_examples(rows, self.settings.max_seq_len, generator)
 
 
 def kendall_tau(a: Tensor, b: Tensor) -> Tensor:

@@ -52,9 +52,10 @@ class LanguageTask:
     def score(self, model: Any, split: str, limit: int | None = None) -> dict[str, float]:
         """Predict each token after the first once, in windows that do not overlap, in fp32.
 
-        With `limit`, about that many tokens from evenly spread windows stand in for the split.
+        With `limit` or `score_tokens`, evenly spread windows of about that many tokens stand in for it.
         """
         counts, device = self.corpus.counts(split), next(model.parameters()).device
+        limit = limit or self.settings.score_tokens
         whole, rest = divmod(counts["tokens"] - 1, self._length)
         starts = torch.arange(whole) * self._length
         if limit is not None and limit < whole * self._length:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from archlab.errors import ArchlabError
@@ -16,7 +15,7 @@ from archlab.models.parts import code
 from archlab.models.parts.slots import named_arguments
 from archlab.models.parts.survey import is_throwaway
 from archlab.seeding import seeded
-from archlab.tasks.generated import GeneratedTask, scores_of
+from archlab.tasks.generated import GeneratedTask
 from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.hooks import Hook
 
@@ -96,11 +95,6 @@ class OwnTask(GeneratedTask):
         ):
             raise fault(f"gives the token {int(stray[0])}, outside its vocab_size={self._vocab_size},")
         return ids, targets
-
-    def score(self, model: Any, split: str, limit: int | None = None) -> dict[str, float]:
-        _, targets, logits = self._held_out(model, split, limit)
-        logits, targets = logits[(targets != IGNORED).cpu()], targets[targets != IGNORED].cpu()
-        return scores_of(F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets)
 
 
 def _is_whole(value: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from archlab.data.corpus import Corpus, DataConfig, load_corpus
 from archlab.models.language_model import make_language_model
-from archlab.tasks.generated import RecallTask, SortingTask
+from archlab.tasks.generated import CopyingTask, RecallTask, SortingTask
 from archlab.tasks.language import LanguageTask
 from archlab.tasks.own import OwnData, OwnTask
 from archlab.tasks.parsing.lexicon import Lexicon
@@ -20,10 +20,12 @@ Data = Corpus | Generated | OwnData | Treebank
 MEASURES = {
     "language": [],
     "recall": ["accuracy"],
+    "copy": ["accuracy"],
     "own": ["accuracy"],
     "sort": ["accuracy", "kendall_tau", "exact_match"],
     "parse": ["uas", "las", "uas_no_punct", "las_no_punct", "gold_tags", "shared_sentences"],
 }
+_GENERATED: dict[str, Any] = {"recall": RecallTask, "copy": CopyingTask, "sort": SortingTask}
 
 
 def load_data(source: Any, settings: TrainingConfig) -> Data:
@@ -40,7 +42,7 @@ def make_task(data: Data, settings: TrainingConfig) -> Task:
     if isinstance(data, OwnData):
         return OwnTask(data, settings)
     if isinstance(data, Generated):
-        return RecallTask(settings) if data.name == "recall" else SortingTask(settings)
+        return _GENERATED[data.name](settings)
     return ParsingTask(data, settings) if isinstance(data, Treebank) else LanguageTask(data, settings)
 
 

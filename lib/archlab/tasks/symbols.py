@@ -1,4 +1,4 @@
-"""Generated tasks: multi-query associative recall (Arora et al., arXiv:2312.04927), sorting."""
+"""Generated tasks: multi-query associative recall (Arora et al., arXiv:2312.04927), copying, sorting."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,7 @@ from archlab.files import json_hash
 from archlab.training.config import IGNORED, SYMBOLS
 
 _BLANK, _FIRST_KEY, _FIRST_VALUE = 2, 3, 3 + SYMBOLS
+_COPIED = 16  # kinds of item
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,20 @@ def recall_examples(rows: int, length: int, pairs: int, generator: torch.Generat
     inputs = torch.full((rows, length), _BLANK)
     inputs[:, : 2 * pairs] = torch.stack([keys, values], -1).flatten(1)
     return inputs.scatter_(1, asked, keys), torch.full_like(inputs, IGNORED).scatter_(1, asked, values)
+
+
+def copying_examples(rows: int, length: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Selective copying (Poli et al., arXiv:2403.17844). Inputs and targets [rows, length].
+
+    An eighth of the tokens are items, scattered among blanks. The last eighth asks for them in order, with
+    the prompts v0, v1 and so on, and only those answers are scored.
+    """
+    count = min(max(1, length // 8), SYMBOLS)
+    items = _FIRST_KEY + torch.randint(_COPIED, (rows, count), generator=generator)
+    places = torch.rand(rows, length - count, generator=generator).argsort(1)[:, :count].sort(1).values
+    inputs, targets = torch.full((rows, length), _BLANK), torch.full((rows, length), IGNORED)
+    inputs[:, -count:], targets[:, -count:] = _FIRST_VALUE + torch.arange(count), items
+    return inputs.scatter_(1, places, items), targets
 
 
 def sorting_examples(rows: int, items: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

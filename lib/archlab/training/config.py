@@ -57,13 +57,14 @@ class TrainingConfig(DataConfig, BaseConfig):
     hold: float = Field(0.0, ge=0, le=1, description="Share of the steps before decay starts.")
     final_lr_scale: float = Field(0.1, ge=0, le=1, description="Where decay ends, over lr.")
     eval_every: int | None = Field(None, ge=1, description="Steps between validation estimates.")
-    eval_tokens: int = Field(16384, ge=1, description="Tokens in an estimate; the final score uses all.")
+    eval_tokens: int = Field(16384, ge=1, description="Tokens in a validation estimate.")
+    score_tokens: int | None = Field(None, ge=1, description="Tokens in a final score on text; all if unset.")
     patience: int | None = Field(
         None, ge=1, description="Stop after this many estimates with no gain, and keep the best weights."
     )
-    task: Literal["language", "recall", "sort", "parse", "own"] = Field(
+    task: Literal["language", "recall", "copy", "sort", "parse", "own"] = Field(
         "language",
-        description="Predict a corpus's next token, recall pairs, rank items, parse a treebank, or your own.",
+        description="Predict a corpus's next token, recall pairs, copy, rank items, parse, or your own.",
     )
     sort_items: int = Field(16, ge=2, le=SYMBOLS, description="Items to rank in each sequence.")
     encoder: Literal["transformer", "bilstm"] = Field("transformer", description="Under a parser's head.")
@@ -91,6 +92,8 @@ class TrainingConfig(DataConfig, BaseConfig):
     def _task_fits(self) -> Self:
         if self.task in READ_AHEAD and self.causal:
             raise ValueError(f"task={self.task!r} reads the whole sequence, so it needs causal=False")
+        if self.task == "copy" and self.max_seq_len < 8:
+            raise ValueError("task='copy' needs a max_seq_len of at least 8")
         if self.task == "sort" and self.sort_items > self.max_seq_len:
             raise ValueError(f"sort_items={self.sort_items} is more than max_seq_len={self.max_seq_len}")
         if (self.task == "own") != bool(self.own("task")):
@@ -103,6 +106,8 @@ class TrainingConfig(DataConfig, BaseConfig):
             )
         if self.task == "parse" and (parts := self.user_parts("model", "loss")):
             raise ValueError(f"a parser scores trees, not tokens, so it takes no {parts[0].kind} of your own")
+        if self.task == "parse" and self.lookback:
+            raise ValueError("a parser embeds words in its own way, so it takes no `lookback`")
         if self.encoder == "bilstm" and self.task != "parse":
             raise ValueError("encoder='bilstm' reads both ways, so it is only for task='parse'")
         if self.encoder == "bilstm" and (

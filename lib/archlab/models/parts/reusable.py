@@ -27,6 +27,13 @@ class Attention(layer.Attention):
         super().__init__(config := _recipe(d_model=d_model, n_heads=n_heads))
         self._pass = site_for(config).forward_pass
 
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        """[B, T, D] -> q, k and v, each [B, T, H, Dh], which `heads` then normalises and rotates."""
+        return super()._project(x)
+
+    def _project(self, x: Tensor, subset: Any = None) -> tuple[Tensor, ...]:
+        return self.project(x)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """q, k and v [B, H, T, Dh] -> [B, T, D]. With no `mask` (True = hidden), it is the model's own."""
         usual = mask is None or mask is self._pass.dense_mask  # which the kernel is faster with

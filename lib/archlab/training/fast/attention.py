@@ -16,6 +16,16 @@ def _future(n_queries: int, n_keys: int) -> Tensor:
         return torch.full((n_queries, n_keys), -torch.inf, dtype=torch.bfloat16).triu(1)
 
 
+def _added(mask: Tensor | None, is_causal: bool, query: Tensor, n_keys: int) -> Tensor | None:
+    """What to add to the scores [B·H, T, S]. None if some query sees no key, where a softmax gives NaN."""
+    if mask is None:
+        return _future(query.shape[-2], n_keys) if is_causal else torch.zeros((), dtype=torch.bfloat16)
+    added = (mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)).bfloat16()
+    if is_causal or not added.numel() or not added.amax(-1).isfinite().all():
+        return None
+    return added if added.ndim <= 2 else added.expand(*query.shape[:-1], n_keys).flatten(0, -3)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -29,12 +39,12 @@ def attention(
 ) -> Tensor | None:
     if not (query.is_cpu and torch.is_autocast_enabled("cpu")) or query.dtype == torch.float64:
         return None
-    n_queries, n_keys = query.shape[-2], key.shape[-2]
+    n_keys = key.shape[-2]
     alike = query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-    if attn_mask is None and alike and n_keys <= _LONGEST:
+    if alike and n_keys <= _LONGEST and (added := _added(attn_mask, is_causal, query, n_keys)) is not None:
         q, k, v = (part.flatten(0, -3) for part in (query, key, value))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        scores = torch.baddbmm(_future(n_queries, n_keys), q, k.mT, beta=int(is_causal), alpha=scale)
+        scores = torch.baddbmm(added, q, k.mT, alpha=scale)
         return torch.bmm(F.dropout(scores.softmax(-1), dropout_p), v).unflatten(0, query.shape[:-2])
     if attn_mask is not None and attn_mask.is_floating_point():
         attn_mask = attn_mask.float()

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from archlab.training.fast.linear import product, transposed_product
 
-_SMALL_VOCABULARY = 2048  # up to here the logits are no larger than the other activations
+_SMALL_VOCABULARY = 1024  # up to here the logits are no larger than the other activations
 _CPU_CHUNK_BYTES = 20 << 20  # stays in a last-level cache
 _GPU_ROWS = 4096
 _ALIGN = 64  # matrix kernels run a third slower when rows do not start on a cache line

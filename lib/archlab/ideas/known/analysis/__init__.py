@@ -1,0 +1,1 @@
+"""Measuring the protocols against the known results."""

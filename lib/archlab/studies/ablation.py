@@ -1,0 +1,167 @@
+"""An ablation: every value of an option, or every combination of an idea's pieces, as one study."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from archlab.errors import ArchlabError
+from archlab.models.parts.slots import name_of
+from archlab.runs import registry
+from archlab.runs.settings import Settings
+from archlab.runs.train import CorpusLike
+from archlab.runs.variants import VARIANTS
+from archlab.studies import grids, lineup
+from archlab.studies.compare import compare
+from archlab.studies.study import Study
+from archlab.studies.tuning import in_words
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_PIECES = 5
+Keywords = dict[str, Any]
+Cases = dict[str, tuple[Keywords, dict[str, str]]]  # by label: its spec, and what it has of each factor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Ablation:
+    """What `ablate` found. `factors` has a row for each case, and a column for each thing that was varied."""
+
+    study: Study
+    factors: pd.DataFrame
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Each case against the control, and against the case with the lowest loss."""
+        table = self.study.table
+        table = table[table.variant.isin([*self.factors.index, self.study.baseline])]
+        best = table.sort_values("mean").variant.iloc[0]
+        behind = self.study.among_all_pairs(best).set_index("variant")[["difference", "verdict"]]
+        behind.columns = pd.Index(["behind_best", "against_best"])
+        table = table.join(behind, "variant").fillna({"against_best": "best"})
+        factors = self.factors.reindex(table.variant, fill_value="").set_axis(table.index)
+        # A factor that shares a name with a result, such as `steps`, already has its column.
+        return pd.concat(
+            [table.variant, factors.drop(columns=table.columns, errors="ignore"), table.iloc[:, 1:]], axis=1
+        )
+
+    def confirm(self, seeds: int | None = None, **where: Any) -> "Ablation":
+        return replace(self, study=self.study.confirm(seeds, **where))
+
+    def plot(self) -> "Figure":
+        from archlab.display.study_plots import ablation
+        from archlab.display.theme import captioned
+
+        study = self.study
+        return captioned(ablation(self.table, study.margin, study.level), f"{study.scope}. {study.record}")
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """As `Study.export`, with the ablation's table and picture. Returns the report's path."""
+        from archlab.display.export import export_ablation
+
+        return export_ablation(self, folder)
+
+    def __repr__(self) -> str:
+        columns = [
+            "variant",
+            "mean",
+            "difference",
+            "ci_low",
+            "ci_high",
+            "verdict",
+            "behind_best",
+            "against_best",
+        ]
+        body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4f}".format)
+        study = self.study
+        return "\n".join(
+            [f"Loss in nats on {study.scope}, margin {study.margin:g}", body, *study.caveats, study.record]
+        )
+
+
+def _by_values(variant: Any, values: Any, shared: Keywords) -> Cases:
+    if not isinstance(variant, str):
+        raise ArchlabError("values are tried on one variant; give its name, not a list")
+    spec = {"variant": variant}
+    (points,) = grids.grid_points(values, {variant: spec}, shared).values()
+    return {
+        in_words(point): (
+            grids.at_point(spec, point, shared),
+            {name: name_of(x) if callable(x) else str(x) for name, x in point.items()},
+        )
+        for point in points
+    }
+
+
+def _pieces(variant: str, base: str) -> dict[str, Keywords]:
+    """What a variant adds to `base`: each part with its options, its `layers`, and each setting."""
+    recipe = registry.recipe(variant)
+    usual, its = (Settings.read(VARIANTS[name]) for name in (base, recipe.base))
+    found = {name: {name: x} for name, x in its if x != getattr(usual, name) and name != "diagnostics_every"}
+    found |= {name: {name: value} for name, value in recipe.changes.items()}
+    for slot, part in recipe.parts.items():
+        alone = replace(recipe, layers=()).without(recipe.parts.keys() - {slot})
+        found[slot] = {slot: part, "options": alone.options}
+    if recipe.layers:
+        found["layers"] = {"layers": [*recipe.layers], "options": recipe.without(recipe.parts).options}
+    return found
+
+
+def _together(pieces: Iterable[tuple[str, Keywords]]) -> Keywords:
+    joined: Keywords = {"options": {}}
+    for name, keywords in pieces:
+        if clash := [key for key, x in keywords.items() if key != "options" and joined.get(key, x) != x]:
+            raise ArchlabError(f"{name} cannot be combined with the others, since two of them set {clash[0]}")
+        joined |= keywords | {"options": {**joined["options"], **keywords.get("options", {})}}
+    return joined
+
+
+def _by_pieces(variants: Any) -> Cases:
+    if isinstance(variants, str):
+        made = registry.recipe(variants)
+        base = made.base if made.has_idea or made.changes else registry.twin(variants) or "baseline"
+        pieces = _pieces(variants, base)
+    else:
+        base, names = (
+            "baseline",
+            lineup.read_variants([*variants] if isinstance(variants, Iterable) else variants),
+        )
+        pieces = {name: _together(_pieces(name, base).items()) for name in names if name != base}
+    if not 2 <= len(pieces) <= _MOST_PIECES:
+        raise ArchlabError(
+            f"an ablation combines from 2 to {_MOST_PIECES} pieces, and this has {len(pieces)} "
+            f"({', '.join(pieces) or 'none'}); to try the values of an option, give them too"
+        )
+    subsets = (x for size in range(len(pieces) + 1) for x in itertools.combinations(pieces, size))
+    return {
+        " + ".join(subset) or base: (
+            {"variant": base} | _together((name, pieces[name]) for name in subset),
+            {name: "on" if name in subset else "off" for name in pieces},
+        )
+        for subset in subsets
+    }
+
+
+def ablate(
+    variant: str | Sequence[str],
+    values: Mapping[str, Iterable[Any]] | None = None,
+    corpus: CorpusLike | None = None,
+    **arguments: Any,
+) -> Ablation:
+    """Find which value, or which piece, does the work. `arguments` are those of `compare`.
+
+    archlab.ablate("mine", {"window": [4, 16, 64]})  # every value of an option or a setting
+    archlab.ablate("mine")  # every combination of the parts and settings that it was registered with
+    archlab.ablate(["mine", "known-swiglu"])  # every combination of these variants
+    """
+    if "ladder" in arguments:
+        raise ArchlabError("an ablation is at one size, so it takes no ladder")
+    cases = _by_pieces(variant) if values is None else _by_values(variant, values, arguments)
+    study = compare({label: spec for label, (spec, _) in cases.items()}, corpus, **arguments)
+    return Ablation(study, pd.DataFrame([its for _, its in cases.values()], index=[*cases]))

@@ -1,0 +1,53 @@
+"""Simulated studies whose truth is known, to count how often the sequential rule is wrong."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from archlab.studies.sequential import Arm, Design
+from archlab.studies.statistics import Rule
+
+
+def simulate(
+    effect: float,
+    noise: float = 0.005,
+    *,
+    curvature: float = 0.015,
+    noisier: float = 1.0,
+    shared: float = 0.0,
+    most_runs: int = 12,
+    studies: int = 200,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """A row for each study of a variant that is `effect` nats from its control, each at its best rate.
+
+    Each best rate is up to a doubling from where the search starts. A rate one doubling from it costs about
+    `curvature`, and more above than below; four doublings above, a run diverges. `noise` is the standard
+    deviation of a control's run, a variant's is `noisier` times that, and `shared` of their variance is
+    common to the runs of one seed.
+    """
+    generator, design = np.random.default_rng(seed), Design(Rule.read({}), minutes=most_runs)
+
+    def study() -> dict[str, float]:
+        control, variant, by_seed = Arm(), Arm(), generator.normal(size=128)
+        truth = {control: (0.0, noise), variant: (effect, noise * noisier)}
+        best = {arm: generator.uniform(-1, 1) for arm in truth}
+
+        def train(wanted: list[tuple[Arm, float]]) -> None:
+            for arm, rung in wanted:
+                (lowest, spread), off = truth[arm], rung - best[arm]
+                luck = math.sqrt(shared) * by_seed[len(arm)] + math.sqrt(1 - shared) * generator.normal()
+                score = lowest + curvature * 8 * (math.expm1(off / 2) - off / 2) + spread * luck
+                arm.scores.append(score if off < 4 else math.nan)
+                arm.rungs.append(rung)
+                arm.minutes.append(1.0)
+
+        design.play({"control": [control], "variant": [variant]}, [("variant", "control")], train)
+        return design.row(variant, control)
+
+    table = pd.DataFrame(study() for _ in range(studies))
+    untrue = {"better": effect >= 0, "worse": effect <= 0, "equivalent": abs(effect) >= design.rule.margin}
+    table["false"] = [untrue.get(verdict, False) for verdict in table.verdict]
+    table["covered"] = (table.ci_low <= effect) & (effect <= table.ci_high)
+    return table.assign(settled=table.verdict != "inconclusive", runs=table.seeds)

@@ -1,0 +1,42 @@
+"""How often each protocol has agreed with known results. `record.csv` is notebook 09's summary."""
+
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from archlab.runs.protocols import PROTOCOLS
+from archlab.runs.settings import resolve
+from archlab.runs.train import Job
+from archlab.studies.lineup import SCALE
+
+DEFAULT = "default"  # stands for a study that names no protocol
+NEAR = 0.03  # nats from the published effect
+_SIZES = (*SCALE[1:], "task", "tokenizer", "vocab_size", "lookback", "init_std")
+
+
+@cache
+def records() -> dict[Any, dict[Any, Any]]:
+    return pd.read_csv(Path(__file__).with_name("record.csv"), index_col="protocol").to_dict("index")
+
+
+def in_words(protocol: str | None, changed: Collection[str] = (), corpus: str = "") -> str:
+    """One sentence. `changed` names the settings in which a study left its protocol."""
+    who = f"the {protocol} protocol" if protocol else "the default size"
+    if (row := records().get(protocol or DEFAULT)) is None:
+        return f"Record: {who} has not been checked against known results."
+    words = (
+        f"Record: on {row['rows']} published results, {who} found the right sign for {row['right_sign']} of "
+        f"the {row['signed']} clear ones and came within {NEAR} nats on {row['near']}, with a rank "
+        f"correlation of {row['rank_correlation']:.2f}"
+    )
+    other = [*changed, *["corpus"] * (corpus not in ("", row["corpus"]))]
+    return words + f"; this study differs from those runs in its {', '.join(other)}" * bool(other) + "."
+
+
+def of_study(protocol: str | None, control: Job) -> str:
+    usual = resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {})
+    changed = [name for name in _SIZES if getattr(control.settings, name) != getattr(usual, name)]
+    return in_words(protocol, changed, control.corpus.name)

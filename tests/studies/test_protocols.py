@@ -1,0 +1,221 @@
+"""Studies under a protocol, shrunk so that a run takes a moment."""
+
+import json
+import math
+
+import pandas as pd
+import pytest
+from torch import nn
+
+import archlab
+from archlab import ArchlabError, ArchlabWarning
+from archlab.runs.protocols import PROTOCOLS
+from archlab.runs.settings import resolve
+from archlab.studies import record
+from archlab.studies.statistics import verdict_of
+from helpers import prose
+from null_ideas import FeedForward
+
+SHRUNK = {"d_model": 16, "n_layers": 1, "steps": 8, "batch_size": 4, "max_seq_len": 16, "vocab_size": 300}
+SHRUNK |= {"score_tokens": 64, "precision": "fp32"}
+QUIET = {"protocol": "screen", "workers": 1, "audit": False, "progress": False} | SHRUNK
+FIRST_LOOK = QUIET | {"minutes": 0.01}
+
+
+class Bigram(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, vocab_size)
+
+    def forward(self, ids):
+        return self.table(ids)
+
+
+def test_a_protocol_lies_under_the_variants_own_settings_and_the_users():
+    usual = resolve("baseline", {"protocol": "standard"})
+    assert (usual.tokenizer, usual.vocab_size, usual.d_model, usual.lookback) == ("bpe", 2048, 96, 1)
+    archlab.register("narrow", n_heads=2, lr=0.5)
+    own = resolve("narrow", {"protocol": "standard", "steps": 7})
+    assert (own.n_heads, own.lr, own.steps, own.d_model) == (2, 0.5, 7, 96)
+    assert resolve("favor", {"protocol": "standard"}).lr == 1.25 * resolve("favor", {}).lr
+    assert resolve("baseline", {"protocol": "standard", "tokenizer": "char"}).vocab_size is None
+    assert resolve("baseline", {"protocol": "screen", "task": "recall"}).tokenizer == "char"
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_every_variant_fits_every_protocol(protocol):
+    assert all(resolve(name, {"protocol": protocol}).lookback == 1 for name in archlab.variants())
+
+
+def test_with_no_corpus_a_protocol_asks_for_its_own(monkeypatch):
+    asked = []
+
+    def load(source, settings):
+        asked.append(source)
+        raise ArchlabError("enough")
+
+    monkeypatch.setattr("archlab.runs.train.load_data", load)
+    for settings in ({}, {"protocol": "screen"}, {"protocol": "gpu"}, {"protocol": "gpu", "task": "recall"}):
+        with pytest.raises(ArchlabError, match="enough"):
+            archlab.train(**settings)
+    assert asked == ["embedded", "wikitext-2", "wikitext-103", "embedded"]
+
+
+def test_train_sweep_and_compare_share_their_runs(text):
+    run = archlab.train("baseline", text, protocol="screen", seed=2, **SHRUNK)
+    assert archlab.sweep([{"seed": 2}], text, protocol="screen", workers=1, **SHRUNK).run_id[0] == run.id
+    assert run.id in set(archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK).runs.run_id)
+    assert run.evaluate()["tokens"] == 64
+
+
+def test_a_corpus_that_a_run_would_read_again_gets_a_warning_and_a_caveat(text):
+    long = SHRUNK | {"batch_size": 512, "steps": 2, "max_seq_len": 32, "d_model": 8}
+    with pytest.warns(ArchlabWarning, match="too small for this protocol"):
+        archlab.train("baseline", text, protocol="screen", **long)
+    with pytest.warns(ArchlabWarning, match="too small for this protocol"):
+        archlab.sweep([{}], text, protocol="screen", workers=1, **long)
+    with pytest.warns(ArchlabWarning, match="too small for this protocol"):
+        study = archlab.compare(["baseline", "known-gelu"], text, 2, tune=False, **QUIET | long)
+    assert "too small" in study.caveats[0]
+
+
+def test_a_second_study_trains_only_its_own_variant_and_says_so_first(text, capsys, tmp_path):
+    first = archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK | {"progress": True})
+    assert "(8 of baseline, 4 of known-gelu)" in capsys.readouterr().err
+    before = set(archlab.list_runs().id)
+    second = archlab.compare(["baseline", "known-elu"], text, **FIRST_LOOK | {"progress": True})
+    assert "minutes for the first runs (4 of known-elu)" in capsys.readouterr().err
+    assert set(archlab.list_runs().id) - before == set(second.runs.query("variant != 'baseline'").run_id)
+    again = archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK | {"progress": True})
+    assert "Expect" not in capsys.readouterr().err
+    pd.testing.assert_frame_equal(again.table, first.table)
+
+    row = first.table.iloc[1]
+    assert row.verdict == verdict_of(row.ci_low, row.ci_high, 0.02)
+    assert first.against("known-gelu").table.difference[0] == pytest.approx(-row.difference)
+    assert not first.runs.duplicated(["variant", "seed"]).any() and first.runs.lr.nunique() >= 3
+    final = first.confirm()
+    assert list(final.runs.lr) == list(first.table.lr) * 5 and not set(final.seeds) & set(first.seeds)
+    assert final.split == "test" and math.isfinite(final.table.ci_high[1])
+    assert list(first.at_length(32).runs.run_id) == list(first.runs.run_id)
+    report = first.export(tmp_path / "paper").read_text("utf-8")
+    assert "screen protocol" in report and "best learning rate" in report and "Record:" in report
+
+
+def test_more_minutes_add_runs_to_those_there_are(text):
+    few = archlab.compare(["baseline", "known-gelu"], text, margin=0, **FIRST_LOOK)
+    spent = 1.1 * few.runs.query("variant != 'baseline'").train_seconds.sum() / 60
+    more = archlab.compare(["baseline", "known-gelu"], text, margin=0, **QUIET, minutes=0.3 + 2.6 * spent)
+    assert set(few.runs.run_id) < set(more.runs.run_id) and more.table.seeds[1] <= 24
+
+
+def test_a_null_idea_has_the_baselines_own_loss(text):
+    study = archlab.compare({"baseline": {}, "null": {"feed_forward": FeedForward}}, text, 4, **QUIET)
+    assert study.table.difference[1] == pytest.approx(0, abs=1e-4)
+
+
+def test_every_point_of_a_grid_gets_the_same_rates_and_widens_the_interval(text):
+    archlab.register("dropped", activation="gelu")
+    specs = {"baseline": {}, "dropped": {}}
+    study = archlab.compare(specs, text, 4, grid={"dropout": [0.0, 0.9]}, **QUIET)
+    rates = study.tuning.groupby(["variant", "options"]).lr.apply(lambda x: tuple(x[:4]))
+    assert len(rates) == 4 and rates.nunique() == 1 and study.tuning.chosen.sum() == 2
+    assert study.table.p_holm[1] == pytest.approx(min(1, 4 * study.table.p_value[1]))
+
+
+def test_a_whole_model_is_scouted_and_its_rival_goes_without_the_lookback(text):
+    study = archlab.compare({"baseline": {}, "bigram": {"model": Bigram}}, text, 4, **QUIET)
+    assert study.settings["baseline"]["lookback"] == 0
+    assert study.runs.query("variant == 'bigram'").lr.min() > 4 * study.runs.lr.iloc[2]
+
+
+def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
+    plain = {name: x for name, x in QUIET.items() if name not in ("protocol", "vocab_size")}
+    assert "runs of each" in archlab.compare(["baseline", "classic"], text, minutes=0.01, **plain).scope
+    rungs = {name: x for name, x in QUIET.items() if name != "steps"}
+    ladder = archlab.compare(["baseline", "classic"], text, 2, ladder={"steps": [2, 4]}, tune=False, **rungs)
+    assert len(ladder.runs) == 8 and ladder.first.settings["classic"]["tokenizer"] == "bpe"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"protocol": "standrad"}, "did you mean 'standard'"),
+        ({"protocol": 3}, "unknown protocol"),
+        ({"minutes": 0}, "minutes"),
+        ({"minutes": 5, "seeds": 5}, "cannot go with seeds"),
+        ({"minutes": 5, "ladder": {"n_heads": [2, 4]}}, "cannot go with a ladder"),
+        ({"seeds": 3}, "at least 4 seeds"),
+        ({"variants": {"a": {}, "b": {"protocol": "gpu"}}}, "protocol of its own"),
+        ({"variants": {"a": {}, "b": {"score_tokens": 16}}}, "score_tokens=16"),
+    ],
+)
+def test_a_mistake_is_refused_before_training(text, arguments, words):
+    with pytest.raises(ArchlabError, match=words):
+        archlab.compare(**{"variants": ["baseline", "classic"], "corpus": text} | QUIET | arguments)
+    assert archlab.list_runs().empty
+
+
+def test_the_record_goes_with_a_verdict_and_says_where_the_study_left_it(text, monkeypatch):
+    row = {
+        "corpus": "wikitext-2",
+        "rows": 14,
+        "signed": 9,
+        "right_sign": 8,
+        "near": 11,
+        "rank_correlation": 0.9,
+    }
+    monkeypatch.setattr(record, "records", lambda: {"screen": row})
+    study = archlab.compare(["baseline", "classic"], text, 2, tune=False, **QUIET)
+    assert "right sign for 8 of the 9" in repr(study) and "within 0.03 nats on 11" in repr(study)
+    assert "differs from those runs in its d_model, n_layers" in study.record and "corpus." in study.record
+    assert record.in_words("screen", corpus="wikitext-2").endswith("correlation of 0.90.")
+    assert "has not been checked" in record.in_words("gpu")
+
+
+def test_gain_and_forecast_train_other_lengths_at_the_chosen_rates(text):
+    study = archlab.compare(
+        {"baseline": {}, "twice": {"steps": 32}}, text, 3, tune=False, **QUIET | {"steps": 16}
+    )
+    gain = study.gain().iloc[0]
+    # Twice the steps match the control at twice its steps, which is no gain for each token.
+    assert gain.tokens_low < 1 < gain.tokens_high and gain.tokens == pytest.approx(1, rel=0.3)
+    assert gain.in_words.startswith(f"To match twice, baseline needs {gain.tokens:.2f} times the tokens")
+    forecast, runs = study.forecast().iloc[0], archlab.list_runs()
+    half = runs[runs.step == 16].val_loss[:2].mean() - runs[runs.step == 8].val_loss.mean()
+    assert forecast.at_half == pytest.approx(half) and forecast.ci_low < forecast.forecast < forecast.ci_high
+
+
+def test_the_report_card_has_every_measure(text, monkeypatch):
+    text.write_text(prose(1000), "utf-8")
+    monkeypatch.setattr("archlab.studies.report_card._ITEMS", (2,))
+    monkeypatch.setattr("archlab.studies.report_card._PAIRS", (2, 4))
+    monkeypatch.setattr("archlab.studies.report_card._PROMPTS", (8, 256))
+    variants = ["baseline", "known-learned-positions", "known-linear-attention"]
+    study = archlab.compare(variants, text, 4, **QUIET)
+    card = study.report_card(steps=2)
+    values = card.table.set_index(["measure", "variant", "x"]).value.sort_index()
+    assert card.table.groupby("measure").variant.nunique().to_list() == [3] * 6
+    assert "baseline fails recall at 2, 4 pairs to remember." in card.notes
+    assert values["loss by position", "baseline"].index.max() == 128
+    assert values["loss by position", "known-learned-positions"].index.max() == 16
+    assert values["loss above its best", "baseline", 1.0] == 0
+    memory = values["MiB per token"]  # one keeps its keys, and the other works out a square of scores again
+    assert memory["baseline", 8] < memory["baseline", 256] < memory["known-linear-attention", 256] / 10
+    assert len(card.plot().axes) == 6 and "recall accuracy" in repr(card)
+    with pytest.raises(ArchlabError, match="did you mean 'recall'"):
+        study.report_card(["recal"])
+
+
+def test_the_shell_takes_a_protocol(text, capsys):
+    from archlab.cli import main
+
+    flags = [x for name, value in SHRUNK.items() for x in (f"--{name.replace('_', '-')}", str(value))]
+    flags += ["--corpus", str(text), "--protocol", "screen", "--json"]
+    main(["train", *flags])
+    assert json.loads(capsys.readouterr().out)["settings"]["lookback"] == 1
+    more = ["--minutes", "0.01", "--workers", "1", "--no-audit", "--gain", "--forecast"]
+    main(["compare", "baseline", "known-gelu", *flags, *more])
+    found = json.loads(capsys.readouterr().out)
+    assert found["protocol"] == "screen" and found["record"].startswith("Record")
+    assert [found[name][0]["variant"] for name in ("gain", "forecast")] == ["known-gelu"] * 2
