@@ -12,6 +12,10 @@ from archlab.errors import ArchlabError, unknown
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def __hash__(self) -> int:
+        """pydantic's own cannot take the dicts and lists that record a user's parts."""
+        return hash(tuple(value for value in vars(self).values() if not isinstance(value, dict | list)))
+
     @classmethod
     def check_names(cls, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

@@ -26,7 +26,7 @@ def test_it_is_a_causal_convolution_with_or_without_a_cache(reach, length):
 
 @pytest.mark.parametrize("kind", ["padding_mask", "mask"])
 def test_a_hidden_token_reaches_no_later_one(kind):
-    model = shaken(archlab.build(vocab_size=9, lookback=2, **SMALL)).eval()
+    model = shaken(archlab.build(vocab_size=9, embed_previous=2, **SMALL)).eval()
     ids, hidden = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 8, 4, 5]]), torch.arange(5) == 2
     logits = model(ids, **{kind: hidden.expand(2 if kind == "padding_mask" else 5, 5)})
     torch.testing.assert_close(logits[0, 3:], logits[1, 3:])
@@ -34,7 +34,7 @@ def test_a_hidden_token_reaches_no_later_one(kind):
 
 
 def test_it_passes_the_audit_starts_at_nothing_and_trains_as_a_matrix():
-    model, plain = (archlab.build(vocab_size=9, lookback=reach, **SMALL) for reach in (1, 0))
+    model, plain = (archlab.build(vocab_size=9, embed_previous=reach, **SMALL) for reach in (1, 0))
     ids = torch.tensor([[1, 2, 3]])
     assert torch.equal(model(ids), plain(ids)) and archlab.audit(model).passed
     assert model.lookback.out.weight in set(by_role(model)["matrix"])

@@ -1,6 +1,7 @@
 """Every value of an option, and every combination of pieces."""
 
 import json
+import warnings
 
 import pandas as pd
 import pytest
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 import archlab
 from archlab import ArchlabError
 from archlab.cli import main
+from archlab.runs.settings import resolve
+from archlab.studies.ablation import _by_pieces
 from helpers import TINY
 from null_ideas import FeedForward
 
@@ -65,6 +68,7 @@ def test_variants_combine_and_a_null_piece_adds_nothing(text):
         (["baseline", {"dropuot": [0, 0.1]}], "did you mean 'dropout'"),
         ([["baseline", "classic"], {"dropout": [0, 0.1]}], "one variant"),
         ([3], "unknown variant"),
+        ([{"known-gelu": {"dropout": 0.5}, "classic": {}}], "by name"),
     ],
 )
 def test_a_mistake_is_refused(arguments, words):
@@ -83,3 +87,21 @@ def test_the_shell_ablates(text, capsys):
     ]
     main(["ablate", "known-gelu", "known-alibi", *flags])
     assert "known-gelu + known-alibi" in capsys.readouterr().out
+
+
+def test_two_variants_that_take_one_option_do_not_pass_it_to_each_other():
+    def loss(logits, targets, slope=2.0):
+        return slope * F.cross_entropy(logits.mT, targets)
+
+    archlab.register("a", activation=leaky, slope=0.5)
+    archlab.register("b", loss=loss)
+    with pytest.raises(ArchlabError, match="both take the option slope"):
+        archlab.ablate(["a", "b"], **QUICK)
+
+
+@pytest.mark.parametrize("variant", ["poh-refine", "favor-local", "okadfa", ["favor", "known-swiglu"]])
+def test_a_built_in_idea_has_only_cases_that_mean_something(variant):
+    cases = _by_pieces(variant, {})
+    with warnings.catch_warnings(action="error"):
+        found = [resolve(spec.pop("variant"), spec) for spec, _ in cases.values()]
+    assert len(set(found)) == len(found) > 2 and not any("lr" in spec for spec, _ in cases.values())

@@ -33,10 +33,14 @@ class Bigram(nn.Module):
 
 def test_a_protocol_lies_under_the_variants_own_settings_and_the_users():
     usual = resolve("baseline", {"protocol": "standard"})
-    assert (usual.tokenizer, usual.vocab_size, usual.d_model, usual.lookback) == ("bpe", 2048, 96, 1)
+    assert (usual.tokenizer, usual.vocab_size, usual.d_model, usual.embed_previous) == ("bpe", 2048, 96, 1)
     archlab.register("narrow", n_heads=2, lr=0.5)
     own = resolve("narrow", {"protocol": "standard", "steps": 7})
     assert (own.n_heads, own.lr, own.steps, own.d_model) == (2, 0.5, 7, 96)
+    assert (usual.init_std, resolve("baseline", {"protocol": "screen", "size": "base"}).init_std) == (
+        0.057,
+        0.02,
+    )
     assert resolve("favor", {"protocol": "standard"}).lr == 1.25 * resolve("favor", {}).lr
     assert resolve("baseline", {"protocol": "standard", "tokenizer": "char"}).vocab_size is None
     assert resolve("baseline", {"protocol": "screen", "task": "recall"}).tokenizer == "char"
@@ -44,7 +48,7 @@ def test_a_protocol_lies_under_the_variants_own_settings_and_the_users():
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_every_variant_fits_every_protocol(protocol):
-    assert all(resolve(name, {"protocol": protocol}).lookback == 1 for name in archlab.variants())
+    assert all(resolve(name, {"protocol": protocol}).embed_previous == 1 for name in archlab.variants())
 
 
 def test_with_no_corpus_a_protocol_asks_for_its_own(monkeypatch):
@@ -125,7 +129,7 @@ def test_every_point_of_a_grid_gets_the_same_rates_and_widens_the_interval(text)
 
 def test_a_whole_model_is_scouted_and_its_rival_goes_without_the_lookback(text):
     study = archlab.compare({"baseline": {}, "bigram": {"model": Bigram}}, text, 4, **QUIET)
-    assert study.settings["baseline"]["lookback"] == 0
+    assert study.settings["baseline"]["embed_previous"] == 0
     assert study.runs.query("variant == 'bigram'").lr.min() > 4 * study.runs.lr.iloc[2]
 
 
@@ -168,7 +172,10 @@ def test_the_record_goes_with_a_verdict_and_says_where_the_study_left_it(text, m
     monkeypatch.setattr(record, "records", lambda: {"screen": row})
     study = archlab.compare(["baseline", "classic"], text, 2, tune=False, **QUIET)
     assert "right sign for 8 of the 9" in repr(study) and "within 0.03 nats on 11" in repr(study)
-    assert "differs from those runs in its d_model, n_layers" in study.record and "corpus." in study.record
+    assert (
+        "differs from those runs in its d_model, n_layers" in study.record
+        and "tuning, corpus." in study.record
+    )
     assert record.in_words("screen", corpus="wikitext-2").endswith("correlation of 0.90.")
     assert "has not been checked" in record.in_words("gpu")
 
@@ -213,7 +220,7 @@ def test_the_shell_takes_a_protocol(text, capsys):
     flags = [x for name, value in SHRUNK.items() for x in (f"--{name.replace('_', '-')}", str(value))]
     flags += ["--corpus", str(text), "--protocol", "screen", "--json"]
     main(["train", *flags])
-    assert json.loads(capsys.readouterr().out)["settings"]["lookback"] == 1
+    assert json.loads(capsys.readouterr().out)["settings"]["embed_previous"] == 1
     more = ["--minutes", "0.01", "--workers", "1", "--no-audit", "--gain", "--forecast"]
     main(["compare", "baseline", "known-gelu", *flags, *more])
     found = json.loads(capsys.readouterr().out)

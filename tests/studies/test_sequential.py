@@ -52,17 +52,18 @@ def test_the_noise_of_the_fit_is_that_of_numpys():
     assert found.noise * found.squares / found.spare == pytest.approx(powers @ spread @ powers)
 
 
-def test_at_fixed_rates_and_one_look_it_is_the_t_interval():
+def test_at_fixed_rates_and_one_look_it_is_the_t_interval_widened_for_few_runs():
     ours, theirs = np.array([1.0, 1.02, 0.99, 1.01]), np.array([1.02, 1.0, 1.03, 1.01])
     row = contrast(Arm(False, [0] * 4, [*ours]), Arm(False, [0] * 4, [*theirs]), RULE, 1.0)
     expected = stats.ttest_ind(ours, theirs)
-    assert (row["ci_low"], row["ci_high"]) == pytest.approx(tuple(expected.confidence_interval()))
-    assert row["p_value"] == pytest.approx(expected.pvalue)
+    low, high = expected.confidence_interval()
+    assert row["difference"] == pytest.approx((low + high) / 2)
+    assert row["ci_high"] - row["ci_low"] == pytest.approx((high - low) * math.sqrt(1 + 3 / 3**2))
 
 
 def test_the_shares_of_any_path_through_the_looks_sum_to_at_most_one():
     path = [(runs, 8) for runs in LOOKS] + [(64, runs) for runs in LOOKS if runs > 8]
-    assert 0.95 < sum(share(*look) for look in path) <= 1
+    assert share(4, 8) == share(8, 4) and 0.95 < sum(share(*look) for look in path) <= 1
 
 
 @pytest.mark.parametrize("at", [-5.3, -1.2, 0.485, 2, 6.6])
@@ -82,6 +83,24 @@ def test_a_rate_that_diverges_is_passed_over_and_a_variant_that_always_does_is_w
     assert (row.verdict, row.diverged) == ("better", 1)
     assert play({"control": bowl(), "variant": lambda rung: math.nan})[0].verdict == "worse"
     assert play({"control": lambda rung: math.nan, "variant": bowl()})[0].verdict == "inconclusive"
+
+
+def test_a_side_that_diverges_at_its_own_rate_cannot_win_and_is_not_called_worse_for_it():
+    steady, lucky = (
+        Arm(False, [0] * 8, [0.001, -0.001] * 4),
+        Arm(False, [0] * 4, [-0.3, -0.31, -0.3, math.nan]),
+    )
+    for sides in ((lucky, steady), (steady, lucky)):
+        row = contrast(*sides, RULE, 1.0)
+        assert row["verdict"] == "inconclusive" and abs(row["difference"]) == pytest.approx(0.303, abs=1e-3)
+    below = Arm(True, [-1, 1, 0, 0], [math.nan, -0.29, -0.3, -0.301])
+    assert contrast(below, steady, RULE, 1.0)["verdict"] == "inconclusive"
+
+
+def test_noise_is_no_cliff_so_noisy_runs_keep_to_their_budget():
+    for seed in range(20):
+        _, arms = play({"control": bowl(), "variant": bowl()}, noise=0.3, seed=seed, minutes=12)
+        assert max(map(len, arms.values())) <= 24
 
 
 def test_a_clear_verdict_stops_at_the_first_look_and_an_open_one_at_the_budget():
@@ -109,7 +128,13 @@ def test_a_controls_runs_do_not_depend_on_who_it_meets():
 
 @pytest.mark.parametrize(
     ("effect", "world"),
-    [(0, {}), (0.02, {}), (-0.02, {"shared": 0.7}), (0, {"noisier": 2}), (0, {"curvature": 0.002})],
+    [
+        (0, {}),
+        (0.02, {}),
+        (-0.02, {"shared": 0.7}),
+        (0, {"noisier": 5, "noise": 0.002}),
+        (0, {"curvature": 0.002}),
+    ],
 )
 def test_errors_stay_under_the_level_with_tuning_and_early_stopping(effect, world):
     found = simulate(effect, studies=150, **world)

@@ -131,3 +131,10 @@ def test_muons_iteration_on_the_small_side_equals_the_plain_one_in_float64(rank)
     x = left @ right + 1e-4 * noise
     expected = orthogonalise(x.double())
     assert (orthogonalise(x) - expected).norm() < 5e-4 * expected.norm()
+
+
+def test_a_large_attention_bias_keeps_its_precision():
+    place = torch.arange(256.0)
+    bias = (0.7 * place).expand(256, 256).masked_fill(place[:, None] < place, -torch.inf)
+    inputs = tensors(0, *[(1, 2, 256, 8)] * 3)
+    assert_agrees(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype)), inputs, "bf16")

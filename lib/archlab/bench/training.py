@@ -151,7 +151,7 @@ def standard(scale: Scale) -> pd.DataFrame:
     """A `standard` run: its share of peak, and its time to the loss at which plain PyTorch ends."""
     steps = scale.steps(PROTOCOLS["standard"].settings["steps"])
     ours = _job("baseline", scale.words, protocol="standard", steps=steps)
-    usual = NANOGPT | {"steps": steps, "lookback": 0}
+    usual = NANOGPT | {"steps": steps, "embed_previous": 0}
     plain = _job("classic", scale.words, protocol="standard", **usual)
     with sweeper(None, None, True) as runner:  # as in `recipe`
         rates = tune({"plain": plain.but(steps=steps // 2)}, 4 * plain.settings.lr, runner)

@@ -80,12 +80,15 @@ def _carry_out(
     holders = found, getattr(found, "study", None)
     names = ("split", "table", "runs", "tuning", "trend", "protocol", "record")
     data = {name: getattr(x, name) for name in names for x in holders[::-1] if hasattr(x, name)}
-    texts = [repr(found)]
+    if not as_json:  # now, so that the verdict is not held up by the rest, or lost to an error in it
+        click.echo(repr(found))
     for name in further:
         more = getattr(found, name)()
         data[name] = more.table if name == "report_card" else more
-        texts.append(_IN_WORDS[name](more))
-    show(as_json, data, "\n\n".join(texts))
+        if not as_json:
+            click.echo(f"\n{_IN_WORDS[name](more)}")
+    if as_json:
+        show(True, data, "")
     if export:
         click.echo(f"wrote {found.export(export)}", err=as_json)
 

@@ -68,6 +68,14 @@ class Page:
         display(Markdown(f"**From this run, under the `{self.profile}` profile{caveat}:**"))
         display(HTML(html(readable(table))))
 
+    def reference(self, name: str, otherwise: pd.DataFrame) -> pd.DataFrame:
+        """The committed `reference` table of this name in place of a `quick` one, and a line to say so."""
+        path = self._figures / "reference" / self.notebook / f"{name}.csv"
+        if self.profile != "quick" or not path.exists():
+            return otherwise
+        display(Markdown("**From the committed `reference` profile, not from this run:**"))
+        return pd.read_csv(path)
+
     def show_reference(self, name: str, columns: list[str] | None = None) -> None:
         """Show the committed `reference` table of this name beside a run under another profile."""
         path = self._figures / "reference" / self.notebook / f"{name}.csv"

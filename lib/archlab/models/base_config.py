@@ -48,7 +48,9 @@ class BaseConfig(Options):
         "learned", description="How order is encoded."
     )
     rotary_base: float = Field(10000.0, ge=1, description="About the longest rotary wavelength, over 2π.")
-    lookback: int = Field(0, ge=0, le=64, description="Earlier tokens mixed into each token's embedding.")
+    embed_previous: int = Field(
+        0, ge=0, le=64, description="Earlier tokens mixed into each token's embedding."
+    )
     activation: Literal["gelu", "gelu_tanh", "relu", "relu2"] = Field(
         "gelu", description="gelu_tanh is GPT-2's approximation; relu2 is ReLU squared."
     )
@@ -68,10 +70,6 @@ class BaseConfig(Options):
     layers: list[dict[str, Part | str]] | None = Field(
         None, description="Parts that repeat over the depth, as a JSON list of {slot: choice}."
     )
-
-    def __hash__(self) -> int:
-        """pydantic's own cannot take the dicts that record a user's parts."""
-        return hash((self.d_model, self.n_layers, self.attention))
 
     @property
     def head_dim(self) -> int:
@@ -134,8 +132,10 @@ class BaseConfig(Options):
                 raise ValueError("one layer's positions can be 'rotary', 'none' or your own")
         if self.layers and self.own("model"):
             raise ValueError("a whole model of your own builds its own layers, so it takes no `layers`")
-        if self.lookback and self.own("model"):
-            raise ValueError("a whole model of your own embeds its own tokens, so it takes no `lookback`")
+        if self.embed_previous and self.own("model"):
+            raise ValueError(
+                "a whole model of your own embeds its own tokens, so it takes no `embed_previous`"
+            )
         for layer in self.each_layer() if self.layers else ():
             self.model_validate(layer.model_dump(), context="one layer")
         return self

@@ -29,7 +29,8 @@ class LanguageModel(Network):
         super().__init__()
         with self.assembling(config, vocab_size, seed, partial(LanguageModel, config, vocab_size)):
             self.embedding = nn.Embedding(vocab_size, config.d_model)
-            self.lookback = Lookback(config.d_model, config.lookback) if config.lookback else None
+            reach = config.embed_previous
+            self.lookback = Lookback(config.d_model, reach) if reach else None
             learned = config.positions == "learned" and not config.own("positions")
             self.positions = nn.Embedding(config.max_seq_len, config.d_model) if learned else None
             self.placing = user_positions(config, "embed")

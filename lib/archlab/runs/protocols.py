@@ -1,6 +1,8 @@
 """The protocols: named sizes whose verdicts are checked against known results. They never change."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +20,9 @@ class Protocol:
     settings: Mapping[str, Any]
 
 
-def _sized(d_model: int, **settings: Any) -> dict[str, Any]:
-    # The usual 0.02 suits GPT-2's width of 768. In a narrow model it leaves every activation function on
-    # its nearly straight part, so the weights start as large, for their width, as they do there.
-    init_std = round(0.02 * (768 / d_model) ** 0.5, 3)
-    return {"tokenizer": "bpe", "d_model": d_model, "init_std": init_std, "lookback": 1} | settings
-
-
-_LAPTOP = _sized(96, vocab_size=2048, n_layers=4, n_heads=4, max_seq_len=64)
-_GPU = _sized(384, vocab_size=8192, n_layers=8, n_heads=8, max_seq_len=512)
+_BOTH = {"tokenizer": "bpe", "embed_previous": 1}
+_LAPTOP = _BOTH | {"vocab_size": 2048, "d_model": 96, "n_layers": 4, "n_heads": 4, "max_seq_len": 64}
+_GPU = _BOTH | {"vocab_size": 8192, "d_model": 384, "n_layers": 8, "n_heads": 8, "max_seq_len": 512}
 # docs/protocols.md gives the reason for each choice.
 PROTOCOLS = {
     "screen": Protocol(
@@ -54,7 +50,11 @@ def under(name: Any, recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]
     is_text = own.get("task", "language") == "language" and "task" not in recipe.parts
     unfit = [] if is_text else ["tokenizer", "vocab_size", "score_tokens"]
     unfit += ["vocab_size"] * (own.get("tokenizer", "bpe") != "bpe")
-    unfit += ["lookback"] * ("model" in recipe.parts or own.get("task") == "parse")
+    unfit += ["embed_previous"] * ("model" in recipe.parts or own.get("task") == "parse")
     rate = protocol.rate * VARIANTS[recipe.base].get("lr", TrainingConfig.model_fields["lr"].default)
     sized = {key: value for key, value in protocol.settings.items() if key not in unfit}
+    # The usual 0.02 suits GPT-2's width of 768. In a narrow model it leaves every activation function on
+    # its nearly straight part, so the weights start as large, for their width, as they do there.
+    with suppress(TypeError, ValueError, ArithmeticError):  # a bad width is reported with the other settings
+        sized["init_std"] = round(0.02 * math.sqrt(768 / float((sized | own)["d_model"])), 3)
     return sized | own | ({} if "lr" in {*recipe.changes, *given} else {"lr": rate})

@@ -36,7 +36,7 @@ def _from_gallery(name: str) -> Recipe:
 
 
 def registered_rate(name: str) -> float | None:
-    """The `lr` that a user gave their variant. One in the gallery is only where tuning starts."""
+    """The `lr` that a user gave their variant. One in the gallery only says that its best is far off."""
     return None if name in GALLERY.keys() - REGISTERED.keys() else recipe(name).changes.get("lr")
 
 

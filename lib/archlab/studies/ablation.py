@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, ArchlabWarning
 from archlab.models.parts.slots import name_of
 from archlab.runs import registry
-from archlab.runs.settings import Settings
+from archlab.runs.settings import Settings, settings_of
 from archlab.runs.train import CorpusLike
 from archlab.runs.variants import VARIANTS
 from archlab.studies import grids, lineup
@@ -99,7 +100,7 @@ def _by_values(variant: Any, values: Any, shared: Keywords) -> Cases:
     }
 
 
-def _pieces(variant: str, base: str) -> dict[str, Keywords]:
+def _pieces(variant: str, base: str, tuned: bool) -> dict[str, Keywords]:
     """What a variant adds to `base`: each part with its options, its `layers`, and each setting."""
     recipe = registry.recipe(variant)
     usual, its = (Settings.read(VARIANTS[name]) for name in (base, recipe.base))
@@ -110,7 +111,7 @@ def _pieces(variant: str, base: str) -> dict[str, Keywords]:
         found[slot] = {slot: part, "options": alone.options}
     if recipe.layers:
         found["layers"] = {"layers": [*recipe.layers], "options": recipe.without(recipe.parts).options}
-    return found
+    return {name: piece for name, piece in found.items() if not (tuned and name == "lr")}
 
 
 def _together(pieces: Iterable[tuple[str, Keywords]]) -> Keywords:
@@ -122,29 +123,53 @@ def _together(pieces: Iterable[tuple[str, Keywords]]) -> Keywords:
     return joined
 
 
-def _by_pieces(variants: Any) -> Cases:
+def _of_variants(names: Any, tuned: bool) -> dict[str, Keywords]:
+    """Each of several variants as one piece."""
+    if isinstance(names, Mapping):
+        raise ArchlabError("ablate combines variants by name; register each with its settings, and list them")
+    recipes = {name: registry.recipe(name) for name in lineup.read_variants(names) if name != "baseline"}
+    for (name, recipe), (other, its) in itertools.permutations(recipes.items(), 2):
+        if clash := [
+            key for key, x in recipe.options.items() if its.takes(key) and its.options.get(key) != x
+        ]:
+            raise ArchlabError(
+                f"{name} and {other} cannot be combined, since both take the option {clash[0]}"
+            )
+    return {name: _together(_pieces(name, "baseline", tuned).items()) for name in recipes}
+
+
+def _stands(spec: Keywords, shared: Keywords) -> bool:
+    """Whether a combination can be built, and each of its settings does something."""
+    recipe, given = lineup.recipe_of(spec, {k: x for k, x in shared.items() if k in Settings.model_fields})
+    try:
+        with warnings.catch_warnings(action="ignore", category=ArchlabWarning):
+            return not settings_of(spec["variant"], recipe, given).idle().keys() & spec.keys()
+    except ArchlabError:
+        return False
+
+
+def _by_pieces(variants: Any, shared: Keywords) -> Cases:
+    tuned = shared.get("tune", True)
     if isinstance(variants, str):
         made = registry.recipe(variants)
         base = made.base if made.has_idea or made.changes else registry.twin(variants) or "baseline"
-        pieces = _pieces(variants, base)
+        pieces = _pieces(variants, base, tuned)
     else:
-        base, names = (
-            "baseline",
-            lineup.read_variants([*variants] if isinstance(variants, Iterable) else variants),
-        )
-        pieces = {name: _together(_pieces(name, base).items()) for name in names if name != base}
+        base, pieces = "baseline", _of_variants(variants, tuned)
     if not 2 <= len(pieces) <= _MOST_PIECES:
         raise ArchlabError(
             f"an ablation combines from 2 to {_MOST_PIECES} pieces, and this has {len(pieces)} "
             f"({', '.join(pieces) or 'none'}); to try the values of an option, give them too"
         )
     subsets = (x for size in range(len(pieces) + 1) for x in itertools.combinations(pieces, size))
+    specs = {
+        subset: {"variant": base} | _together((name, pieces[name]) for name in subset) for subset in subsets
+    }
     return {
-        " + ".join(subset) or base: (
-            {"variant": base} | _together((name, pieces[name]) for name in subset),
-            {name: "on" if name in subset else "off" for name in pieces},
-        )
-        for subset in subsets
+        " + ".join(subset) or base: (spec, {name: "on" if name in subset else "off" for name in pieces})
+        for subset, spec in specs.items()
+        # Some of one variant's settings mean nothing without another, such as a window with no kernel.
+        if len(subset) in (0, len(pieces)) or not isinstance(variants, str) or _stands(spec, shared)
     }
 
 
@@ -162,6 +187,6 @@ def ablate(
     """
     if "ladder" in arguments:
         raise ArchlabError("an ablation is at one size, so it takes no ladder")
-    cases = _by_pieces(variant) if values is None else _by_values(variant, values, arguments)
+    cases = _by_pieces(variant, arguments) if values is None else _by_values(variant, values, arguments)
     study = compare({label: spec for label, (spec, _) in cases.items()}, corpus, **arguments)
     return Ablation(study, pd.DataFrame([its for _, its in cases.values()], index=[*cases]))

@@ -11,6 +11,8 @@ import pandas as pd
 
 from archlab.errors import warn
 from archlab.files import runs_dir
+from archlab.progress import say
+from archlab.runs.run import load_run
 from archlab.runs.train import Job
 from archlab.studies import budgets, optimum, tuning
 from archlab.studies.lineup import TUNING_SEED
@@ -79,12 +81,8 @@ def _needs_scouting(job: Job) -> bool:
     return job.settings.optimizer == "sgd" or bool(job.settings.user_parts("model", "optimizer"))
 
 
-def _scouted(label: str, job: Job, runner: Sweeper) -> Job:
-    """At the best rate of a wide search with short runs, which together cost about one long one."""
-    short = job.but(steps=math.ceil(job.settings.steps * _SCOUT_STEPS), score_tokens=_SCOUT_TOKENS)
-    search = tuning.Search(label, {}, short, wide=True)
-    tuning.carry_out([search], job.settings.lr, runner)
-    return job.but(lr=_rate(job, search.best))
+def _shortened(job: Job) -> Job:
+    return job.but(steps=math.ceil(job.settings.steps * _SCOUT_STEPS), score_tokens=_SCOUT_TOKENS)
 
 
 def _seeds(listed: Sequence[int]) -> Iterator[int]:
@@ -111,7 +109,8 @@ class Experiment:
         self.arms = {
             s.label: [arm for arm, x in self.searches.items() if x.label == s.label] for s in searches
         }
-        self.workers = runner.executor.at_once(searches[0].job)
+        # A look adds few runs to each variant, so more workers than that would stand idle.
+        self.workers = min(runner.executor.at_once(searches[0].job), 2 * len(searches))
         # Any point of a grid may win, so each counts as a comparison.
         by_control = {control: 0 for _, control in pairs}
         for label, control in pairs:
@@ -132,14 +131,15 @@ class Experiment:
             for rung in rungs:
                 if (run := self._job(arm, rung, len(known)).stored(runs_dir())) is None:
                     return len(known)
+                scored = run.has_score(self.runner.split)
                 known.rungs.append(rung)
-                known.scores.append(run.val_loss)
+                known.scores.append(run.evaluate(self.runner.split)["loss"] if scored else run.val_loss)
         return len(known)
 
     def _first_runs(self, arm: Arm) -> int:
         return self.design.first_runs(any(self.searches[arm].label == control for _, control in self.pairs))
 
-    def outlook(self) -> str:
+    def _outlook(self, scouts: Sequence[Arm]) -> str:
         """How long it should take, from a few steps timed now. Empty if the first runs are all stored."""
         owed = {arm: left for arm in self.searches if (left := self._first_runs(arm) - self._stored(arm)) > 0}
         if not owed:
@@ -147,7 +147,7 @@ class Experiment:
         jobs = {str(index): self.searches[arm].job for index, arm in enumerate(owed)}
         with hardware.threads(1 if self.workers > 1 else sys.maxsize):
             timed = budgets.step_seconds(jobs, timed=3).values()
-        each = zip(owed.values(), jobs.values(), timed, strict=True)
+        each = zip((n + (arm in scouts) for arm, n in owed.items()), jobs.values(), timed, strict=True)
         least = _START_MINUTES + sum(self._minutes(n * job.settings.steps * step) for n, job, step in each)
         counts = (f"{n} of {self.searches[arm].label}" for arm, n in owed.items())
         words = f"Expect about {least:.1f} minutes for the first runs ({', '.join(counts)})."
@@ -158,10 +158,14 @@ class Experiment:
             f"{words} A variant whose verdict is still open then gets more, up to {limit:g} minutes in all."
         )
 
-    def scout(self) -> None:
-        for arm, search in self.searches.items():
-            if arm.tuned and _needs_scouting(search.job):
-                search.job = _scouted(search.label, search.job, self.runner)
+    def _scout(self, arms: Sequence[Arm]) -> None:
+        """Start each at the best rate of a wide search with short runs, which cost about one long one."""
+        for arm in arms:
+            search = self.searches[arm]
+            short = tuning.Search(search.label, {}, _shortened(search.job), wide=True)
+            trials, _ = tuning.carry_out([short], search.job.settings.lr, self.runner)
+            search.job = search.job.but(lr=_rate(search.job, short.best))
+            arm.scouting = self._minutes(sum(load_run(run_id).train_seconds for run_id in trials.run_id))
 
     def _train(self, wanted: list[tuple[Arm, float]]) -> None:
         places = {arm: itertools.count(len(arm)) for arm, _ in wanted}
@@ -173,8 +177,20 @@ class Experiment:
             arm.minutes.append(self._minutes(row["train_seconds"]))
             self.rows[arm].append(row)
 
-    def run(self) -> tuple[pd.DataFrame, pd.DataFrame, Mapping[str, tuning.Search]]:
+    def run(self, announce: bool) -> tuple[pd.DataFrame, pd.DataFrame, Mapping[str, tuning.Search]]:
         """The leaders' runs, the table of tuning, and each variant's leading search at its best rate."""
+        far = {
+            arm: search.job
+            for arm, search in self.searches.items()
+            if arm.tuned and _needs_scouting(search.job)
+        }
+        new = [
+            arm for arm, job in far.items() if not _shortened(job).but(seed=TUNING_SEED).stored(runs_dir())
+        ]
+        self._scout([arm for arm in far if arm not in new])
+        if announce:
+            say(self._outlook(scouts=new))
+        self._scout(new)
         self.design.play(self.arms, self.pairs, self._train)
         leaders, trials = {label: leader(arms) for label, arms in self.arms.items()}, []
         gridded = any(search.point for search in self.searches.values())

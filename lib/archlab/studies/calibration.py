@@ -1,6 +1,7 @@
 """Simulated studies whose truth is known, to count how often the sequential rule is wrong."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,3 +52,30 @@ def simulate(
     table["false"] = [untrue.get(verdict, False) for verdict in table.verdict]
     table["covered"] = (table.ci_low <= effect) & (effect <= table.ci_high)
     return table.assign(settled=table.verdict != "inconclusive", runs=table.seeds)
+
+
+# Each is a true difference, and how its world differs from the usual one.
+_WORLDS: dict[str, tuple[float, dict[str, Any]]] = {
+    "no difference": (0.0, {}),
+    "better by the margin": (-0.02, {}),
+    "worse by the margin": (0.02, {}),
+    "noisy runs, up to 64 of them": (0.0, {"noise": 0.012, "most_runs": 64}),
+    "a variant twice as noisy as its control": (0.0, {"noisier": 2.0}),
+    "a variant five times as noisy": (0.0, {"noisier": 5.0}),
+    "luck mostly shared within a seed": (-0.02, {"shared": 0.7}),
+    "a rate that hardly matters": (0.0, {"curvature": 0.002}),
+    "a rate that matters greatly": (0.02, {"curvature": 0.08}),
+}
+
+
+def error_rates(studies: int = 1000) -> pd.DataFrame:
+    """For each world, the shares of `studies` that were false, covered and settled, and their mean runs."""
+    return pd.DataFrame(
+        {"world": world, "truth": effect, "studies": studies}
+        | dict(
+            simulate(effect, studies=studies, seed=seed, **rest)[
+                ["false", "covered", "settled", "runs"]
+            ].mean()
+        )
+        for seed, (world, (effect, rest)) in enumerate(_WORLDS.items())
+    )

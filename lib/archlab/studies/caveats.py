@@ -81,10 +81,11 @@ def of_twins(
 
 
 def of_verdicts(table: pd.DataFrame, margin: float) -> Iterator[tuple[str, str]]:
-    """Why an interval that looks decisive has not decided."""
-    for row in table[table.verdict == "inconclusive"].to_dict("records"):
-        if verdict_of(row["ci_low"], row["ci_high"], margin) != "inconclusive":
-            allowed = f"allowing for {len(table) - 1} comparisons at once"
+    """Why an interval seems to say something other than its verdict."""
+    for row in table[table.verdict != "control"].to_dict("records"):
+        shown = verdict_of(row["ci_low"], row["ci_high"], margin)
+        if shown not in ("inconclusive", row["verdict"]):
             lost = "the runs that diverged are left out of it"
-            reason = lost if row["pairs"] < row["seeds"] else f"it is not after {allowed}"
-            yield row["variant"], f"its interval alone looks decisive, but {reason}"
+            corrected = f"that does not hold after allowing for {len(table) - 1} comparisons at once"
+            reason = lost if row["pairs"] < row["seeds"] else corrected
+            yield row["variant"], f"its interval alone would say {shown}, but {reason}"

@@ -12,7 +12,6 @@ from pydantic import Field
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import runs_dir
 from archlab.options import Options
-from archlab.progress import say
 from archlab.runs import registry
 from archlab.runs.protocols import find_protocol
 from archlab.runs.rehearsal import rehearse, try_scoring
@@ -69,7 +68,8 @@ def compare(
     With `equal="parameters"`, `d_model` is the control's, and the others get the nearest in parameters.
     `grid={"window": [4, 16]}` tunes options or settings too, and every variant gets as many trials.
     `ladder={"d_model": [32, 64, 128]}` makes a study at each rung, and returns a `Ladder` of them.
-    `score_length` judges in windows of that many tokens; training and tuning stay at `max_seq_len`.
+    `score_length` judges in windows of that many tokens; training stays at `max_seq_len`, and so does the
+    tuning of a fixed plan.
     """
     if equal not in _FITTED:
         raise unknown("budget", equal, _FITTED)
@@ -126,7 +126,7 @@ def _under(protocol: str | None, specs: lineup.Specs, settings: dict[str, Any]) 
         return settings
     # A whole model cannot be given the lookback, so its rivals go without.
     whole = any("model" in recipe.parts for recipe in recipes.values())
-    return {"protocol": protocol} | ({"lookback": 0} if whole else {}) | settings
+    return {"protocol": protocol} | ({"embed_previous": 0} if whole else {}) | settings
 
 
 @dataclass(frozen=True)
@@ -189,6 +189,7 @@ def _plan(
         rate = registry.registered_rate(search.job.variant)
         if tune and rate and not minutes and not search.job.variant.endswith(registry.TWIN):
             search.job, search.fixed = search.job.but(lr=rate), True
+        search.wide = not rate and "lr" in registry.recipe(search.job.variant).changes
     return _Plan(searches, baseline, twins, settings.get("protocol"), minutes)
 
 
@@ -265,10 +266,7 @@ def _study(
         if plan.minutes:
             scored = runner.at_length(length)
             experiment = Experiment(plan.searches, plan.pairs, rule, plan.minutes, seeds, tune, scored)
-            experiment.scout()
-            if where["progress"] and where["cluster"] is None:
-                say(experiment.outlook())
-            runs, tuned, winners = experiment.run()
+            runs, tuned, winners = experiment.run(announce=where["progress"] and where["cluster"] is None)
             make = partial(AdaptiveStudy, _design=experiment.design)
         else:
             tuned, winners = _tuned(plan, jobs[control].settings.lr if tune else None, runner)
@@ -288,7 +286,8 @@ def _study(
         rule.margin,
         rule.level,
     )
-    checked = record.of_study(plan.protocol, jobs[plan.baseline])
+    unusual = {"tuning": not tune, "budget": equal != "steps", "score_length": length}
+    checked = record.of_study(plan.protocol, jobs[plan.baseline], [name for name, x in unusual.items() if x])
     return make(*found, jobs, where, plan.twins, chosen, length, notes, plan.protocol, checked)
 
 

@@ -123,7 +123,10 @@ class Ladder:
         from archlab.display.plots import ladder
         from archlab.display.theme import captioned
 
-        return captioned(ladder(self.table, self.first.margin, self.first.level), self.first.scope)
+        return captioned(
+            ladder(self.table, self.first.margin, self.first.level),
+            f"{self.first.scope}. {self.first.record}",
+        )
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """As `Study.export`, with a folder for each rung."""
@@ -146,5 +149,9 @@ class Ladder:
             overall,
         ]
         return "\n".join(
-            [*lines, *dict.fromkeys(x for study in self.studies.values() for x in study.caveats)]
+            [
+                *lines,
+                *dict.fromkeys(x for study in self.studies.values() for x in study.caveats),
+                self.first.record,
+            ]
         )

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from pydantic import Field
 
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, warn
 from archlab.options import Options
 from archlab.studies import scaling
 from archlab.studies.study import Study
@@ -50,6 +50,8 @@ def _times(value: float, scale: float) -> str:
 
 def gain(study: Study) -> pd.DataFrame:
     control = study.jobs[study.baseline]
+    if study.protocol and (small := control.but(steps=2 * control.settings.steps).repeated_text):
+        warn(f"at twice the length, {small}")
     own = study.at_best_rates()
     own = own[own.variant == study.baseline].assign(length=1.0)
     curve = pd.concat([_at(study, [study.baseline], (*_SHORTER, *_LONGER)), own])[["length", "score"]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from archlab.runs.baselines import BASELINE
 from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.settings import resolve
 from archlab.runs.train import Job
@@ -14,7 +15,7 @@ from archlab.studies.lineup import SCALE
 
 DEFAULT = "default"  # stands for a study that names no protocol
 NEAR = 0.03  # nats from the published effect
-_SIZES = (*SCALE[1:], "task", "tokenizer", "vocab_size", "lookback", "init_std")
+_SIZES = (*SCALE[1:], "task", "tokenizer", "vocab_size", "embed_previous", "init_std", "score_tokens")
 
 
 @cache
@@ -36,7 +37,10 @@ def in_words(protocol: str | None, changed: Collection[str] = (), corpus: str = 
     return words + f"; this study differs from those runs in its {', '.join(other)}" * bool(other) + "."
 
 
-def of_study(protocol: str | None, control: Job) -> str:
+def of_study(protocol: str | None, control: Job, unusual: Collection[str]) -> str:
     usual = resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {})
     changed = [name for name in _SIZES if getattr(control.settings, name) != getattr(usual, name)]
-    return in_words(protocol, changed, control.corpus.name)
+    retuned = any(
+        getattr(control.settings, name) != getattr(usual, name) for name in BASELINE.keys() - {"lr"}
+    )
+    return in_words(protocol, [*changed, *["recipe"] * retuned, *unusual], control.corpus.name)

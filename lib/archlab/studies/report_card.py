@@ -65,7 +65,7 @@ def _on(task: str, job: Job, steps: int, length: int, **settings: Any) -> Job:
     """Two layers with a short convolution, as in Zoology (Arora et al., arXiv:2312.04927)."""
     settings |= {"task": task, "tokenizer": "char", "vocab_size": None, "score_tokens": None, "seed": 0}
     settings |= {"n_layers": max(2, len(job.settings.layers or ())), "max_seq_len": length, "steps": steps}
-    settings |= {"lookback": 0 if job.settings.own("model") else max(1, job.settings.lookback)}
+    settings |= {"embed_previous": 0 if job.settings.own("model") else max(1, job.settings.embed_previous)}
     settings |= {"batch_size": max(8, 1536 // length), "grad_accum": 1, "eval_every": None, "patience": None}
     return replace(job.but(**settings), corpus=Generated(task))
 
@@ -139,7 +139,7 @@ PROBES = ("recall", "copying", "length", "rate", "generation")
 
 
 def read_probes(probes: Any) -> list[str]:
-    names = [*PROBES] if probes is None else [probes] if isinstance(probes, str) else [*probes]
+    names = [*PROBES] if probes is None else [*probes] if isinstance(probes, list | tuple | set) else [probes]
     if stray := [name for name in names or [""] if name not in PROBES]:
         raise unknown("probe", stray[0], PROBES)
     return [*dict.fromkeys(names)]

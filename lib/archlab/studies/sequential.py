@@ -22,6 +22,8 @@ from archlab.studies.statistics import COLUMNS, Rule, verdict_of
 LOOKS = (4, 6, 8, 12, 16, 24, 32, 48, 64)  # an arm's runs at each
 CONTROL_RUNS = 8  # at the least. They are shared by every study, and lend a variant their estimate of noise
 _FIRST_SHARES = (0.3, 0.25, 0.2)
+_SEARCHING = 12  # runs that the search for a rate may add to those asked for
+_UNLIKE = 4.0  # the ratio of two variances beyond which they are not pooled
 
 
 @dataclass(eq=False)
@@ -30,6 +32,7 @@ class Arm:
     rungs: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     minutes: list[float] = field(default_factory=list)  # that each run cost
+    scouting: float = 0.0  # the minutes that it took to find where to start
 
     def __len__(self) -> int:
         return len(self.rungs)
@@ -42,11 +45,17 @@ class Arm:
     def diverged(self) -> int:
         return sum(not math.isfinite(score) for score in self.scores)
 
+    @property
+    def unstable(self) -> bool:
+        """Whether a run diverged at or below its best rate. The runs that are left then flatter it."""
+        lost = (rung for rung, score in zip(self.rungs, self.scores, strict=True) if not math.isfinite(score))
+        return min(lost, default=math.inf) <= self.best.rung
+
     def wanted(self, total: int, looks: Sequence[int]) -> list[float]:
         """Its next rungs. They depend on its own runs alone, so every study asks for the same ones."""
         if not self.tuned:
             return [0.0] * (total - len(self))
-        if 0 < len(self) < LOOKS[-1] and (outwards := optimum.to_bracket(self.rungs, self.scores)):
+        if 0 < len(self) < total + _SEARCHING and (outwards := optimum.to_bracket(self.rungs, self.scores)):
             return outwards
         # One look at a time, and up to a look again if bracketing has left it between two.
         stops = [stop for stop in {*LOOKS, *looks} if stop > len(self)]
@@ -54,18 +63,27 @@ class Arm:
         return optimum.next_rungs(self.rungs, self.scores, min([goal, *stops]))
 
 
-def share(runs: int, control_runs: int) -> float:
+def share(*counts: int) -> float:
     """Of the error rate, for the look at which two arms have so many runs."""
-    look = bisect_left(LOOKS, runs) + max(0, bisect_left(LOOKS, control_runs) - LOOKS.index(CONTROL_RUNS))
+    fewer, more = sorted(bisect_left(LOOKS, count) for count in counts)
+    look = fewer + max(0, more - LOOKS.index(CONTROL_RUNS))
     later = look - len(_FIRST_SHARES) + 1
     return _FIRST_SHARES[look] if later < 1 else (1 - sum(_FIRST_SHARES)) / (later * (later + 1))
 
 
-def _variances(*fits: Optimum) -> tuple[list[float], int]:
-    """A run's variance for each, and the degrees of freedom. An arm may be noisier than the two together."""
+def _variances(*fits: Optimum) -> tuple[list[float], float]:
+    """A run's variance for each, and the degrees of freedom of their fits' summed variance."""
     spare = sum(one.spare for one in fits)
     pooled = sum(one.squares for one in fits) / spare if spare else math.nan
-    return [max(pooled, one.squares / max(one.spare, 1)) for one in fits], spare
+    own = [one.squares / one.spare if one.spare else pooled for one in fits]
+    # An arm may be noisier than the two together, and with few runs it may be so and not show it.
+    found = [max(pooled * (1 + 3 / max(one.spare, 1) ** 2), its) for one, its in zip(fits, own, strict=True)]
+    most = max(range(len(fits)), key=own.__getitem__)
+    unlike = _UNLIKE if fits[most].spare > 1 else _UNLIKE**2
+    if own[most] > unlike * min(own):  # Welch and Satterthwaite's count
+        parts = [(one.variance(its), max(one.spare, 1)) for one, its in zip(fits, own, strict=True)]
+        return found, sum(x for x, _ in parts) ** 2 / sum(x**2 / count for x, count in parts)
+    return found, spare
 
 
 def contrast(arm: Arm, control: Arm, rule: Rule, portion: float) -> dict[str, Any]:
@@ -76,17 +94,24 @@ def contrast(arm: Arm, control: Arm, rule: Rule, portion: float) -> dict[str, An
     difference, alpha = ours.loss - theirs.loss, (1 - rule.level) * portion
     half = float(special.stdtrit(spare, 1 - alpha / 2)) * error
     verdict = verdict_of(difference - half, difference + half, rule.margin)
-    if math.isnan(ours.loss) and not math.isnan(theirs.loss):
+    if (arm.unstable and verdict != "worse") or (control.unstable and verdict != "better"):
+        verdict = "inconclusive"
+    if arm.diverged == len(arm) and not control.unstable:
         verdict = "worse"
     with np.errstate(divide="ignore", invalid="ignore"):
         sizes = np.array([-abs(difference), abs(difference) - rule.margin]) / error
         effect_size = np.divide(difference, math.sqrt(our_variance + their_variance))
     p_value, p_equivalence = 2 * special.stdtr(spare, sizes)
-    reach = detectable_effect_size(spare + 1, alpha) * math.sqrt(spare + 1) if spare else math.nan
+    like = int(spare) + 1  # the seeds of a paired test with as many degrees of freedom
+    reach = detectable_effect_size(like, alpha) * math.sqrt(like) if like > 1 else math.nan
     row = {"difference": difference, "ci_low": difference - half, "ci_high": difference + half}
     row |= {"p_value": p_value, "p_holm": min(p_value / portion, 1.0), "effect_size": effect_size}
     row |= {"p_equivalence": min(p_equivalence / portion, 1.0), "detectable": reach * error}
-    counts = {"seeds": len(arm), "diverged": arm.diverged, "pairs": min(len(arm), len(control))}
+    counts = {
+        "seeds": len(arm),
+        "diverged": arm.diverged,
+        "pairs": min(len(x) - x.diverged for x in (arm, control)),
+    }
     return row | counts | {"verdict": verdict}
 
 
@@ -144,15 +169,16 @@ class Design:
                 (arm, rung) for arm, total in totals.items() for rung in arm.wanted(total, looks)
             ]:
                 train(wanted)
-            raised = (x for pair in pairs for x in self._next_look(*(leader(arms[label]) for label in pair)))
+            raised = (x for pair in pairs for x in self._next_look(*(arms[label] for label in pair)))
             totals = dict(sorted(raised, key=lambda x: x[1]))
 
-    def _next_look(self, arm: Arm, control: Arm) -> Iterator[tuple[Arm, int]]:
+    def _next_look(self, points: Sequence[Arm], controls: Sequence[Arm]) -> Iterator[tuple[Arm, int]]:
+        arm, control = leader(points), leader(controls)
         total = next((look for look in LOOKS if look > len(arm)), 0)
         if self.runs or not total or math.isnan(arm.best.loss + control.best.loss):
             return
         beside = max(len(control), LOOKS[LOOKS.index(total) - 1])  # the control keeps one look behind
-        cost = sum(arm.minutes) + (total - len(arm)) * np.median(arm.minutes)
+        cost = sum(x.scouting + sum(x.minutes) for x in points) + (total - len(arm)) * np.median(arm.minutes)
         cost += (beside - CONTROL_RUNS) * np.median(control.minutes)
         if cost <= self.minutes and self.row(arm, control)["verdict"] == "inconclusive":
             yield from ((arm, total), (control, beside))

@@ -106,8 +106,8 @@ class TrainingConfig(DataConfig, BaseConfig):
             )
         if self.task == "parse" and (parts := self.user_parts("model", "loss")):
             raise ValueError(f"a parser scores trees, not tokens, so it takes no {parts[0].kind} of your own")
-        if self.task == "parse" and self.lookback:
-            raise ValueError("a parser embeds words in its own way, so it takes no `lookback`")
+        if self.task == "parse" and self.embed_previous:
+            raise ValueError("a parser embeds words in its own way, so it takes no `embed_previous`")
         if self.encoder == "bilstm" and self.task != "parse":
             raise ValueError("encoder='bilstm' reads both ways, so it is only for task='parse'")
         if self.encoder == "bilstm" and (

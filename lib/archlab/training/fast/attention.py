@@ -20,9 +20,10 @@ def _added(mask: Tensor | None, is_causal: bool, query: Tensor, n_keys: int) -> 
     """What to add to the scores [B·H, T, S]. None if some query sees no key, where a softmax gives NaN."""
     if mask is None:
         return _future(query.shape[-2], n_keys) if is_causal else torch.zeros((), dtype=torch.bfloat16)
-    added = (mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)).bfloat16()
-    if is_causal or not added.numel() or not added.amax(-1).isfinite().all():
+    added = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+    if is_causal or not added.numel() or not (top := added.detach().amax(-1, keepdim=True)).isfinite().all():
         return None
+    added = (added - top).bfloat16()  # a softmax ignores the shift, and bf16 is precise only near 0
     return added if added.ndim <= 2 else added.expand(*query.shape[:-1], n_keys).flatten(0, -3)
 
 
