@@ -75,9 +75,8 @@ def measure(result: Result, protocol: str = DEFAULT, **arguments: Any) -> dict[s
     low, measured, high = sorted((-1 if turned else 1) * row[["ci_low", "difference", "ci_high"]])
     found = {"protocol": protocol, "measured": measured, "ci_low": low, "ci_high": high}
     found["verdict"] = _TURNED.get(str(row.verdict), row.verdict) if turned else row.verdict
-    seconds = study.runs[study.runs.variant == variant].train_seconds
-    cost = {"runs": len(seconds), "run_seconds": seconds.median(), "corpus": study.corpus}
-    return {"change": result.change, "kind": result.kind, "published": result.published} | found | cost
+    found |= {"runs": row.seeds, "corpus": study.corpus}
+    return {"change": result.change, "kind": result.kind, "published": result.published} | found
 
 
 def scored(table: pd.DataFrame) -> pd.DataFrame:
