@@ -9,6 +9,7 @@ from torch import nn
 import archlab
 from archlab.diagnostics.leaks import influence
 from archlab.models.attention.softmax import SoftmaxKernel
+from archlab.runs.settings import resolve
 from helpers import DISTINCT_NETWORKS, FAMILIES, SMALL, same_weights
 
 V, T, D = 23, 32, 16
@@ -179,7 +180,7 @@ def test_transformers_models_pass(family):
 def test_built_in_variants_pass_with_no_findings(variant):
     report = archlab.audit(archlab.build(variant, vocab_size=V, **SMALL))
     assert report.findings.empty, report
-    assert "cache" in set(report.checks.check)
+    assert "cache" in set(report.checks.check) or resolve(variant, {}).user_parts()  # which keep none
 
 
 @pytest.mark.parametrize("variant", ["classic", "baseline"])

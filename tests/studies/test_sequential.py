@@ -133,7 +133,7 @@ def test_a_controls_runs_do_not_depend_on_who_it_meets():
         (0.02, {}),
         (-0.02, {"shared": 0.7}),
         (0, {"noisier": 5, "noise": 0.002}),
-        (0, {"curvature": 0.002}),
+        (0, {"bend": 0.002}),
     ],
 )
 def test_errors_stay_under_the_level_with_tuning_and_early_stopping(effect, world):

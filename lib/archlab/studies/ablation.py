@@ -183,7 +183,7 @@ def ablate(
 
     archlab.ablate("mine", {"window": [4, 16, 64]})  # every value of an option or a setting
     archlab.ablate("mine")  # every combination of the parts and settings that it was registered with
-    archlab.ablate(["mine", "known-swiglu"])  # every combination of these variants
+    archlab.ablate(["mine", "other"])  # every combination of these variants
     """
     if "ladder" in arguments:
         raise ArchlabError("an ablation is at one size, so it takes no ladder")

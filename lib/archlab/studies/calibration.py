@@ -14,7 +14,7 @@ def simulate(
     effect: float,
     noise: float = 0.005,
     *,
-    curvature: float = 0.015,
+    bend: float = 0.015,
     noisier: float = 1.0,
     shared: float = 0.0,
     most_runs: int = 12,
@@ -24,7 +24,7 @@ def simulate(
     """A row for each study of a variant that is `effect` nats from its control, each at its best rate.
 
     Each best rate is up to a doubling from where the search starts. A rate one doubling from it costs about
-    `curvature`, and more above than below; four doublings above, a run diverges. `noise` is the standard
+    `bend`, and more above than below; four doublings above, a run diverges. `noise` is the standard
     deviation of a control's run, a variant's is `noisier` times that, and `shared` of their variance is
     common to the runs of one seed.
     """
@@ -39,7 +39,7 @@ def simulate(
             for arm, rung in wanted:
                 (lowest, spread), off = truth[arm], rung - best[arm]
                 luck = math.sqrt(shared) * by_seed[len(arm)] + math.sqrt(1 - shared) * generator.normal()
-                score = lowest + curvature * 8 * (math.expm1(off / 2) - off / 2) + spread * luck
+                score = lowest + bend * 8 * (math.expm1(off / 2) - off / 2) + spread * luck
                 arm.scores.append(score if off < 4 else math.nan)
                 arm.rungs.append(rung)
                 arm.minutes.append(1.0)
@@ -63,8 +63,8 @@ _WORLDS: dict[str, tuple[float, dict[str, Any]]] = {
     "a variant twice as noisy as its control": (0.0, {"noisier": 2.0}),
     "a variant five times as noisy": (0.0, {"noisier": 5.0}),
     "luck mostly shared within a seed": (-0.02, {"shared": 0.7}),
-    "a rate that hardly matters": (0.0, {"curvature": 0.002}),
-    "a rate that matters greatly": (0.02, {"curvature": 0.08}),
+    "a rate that hardly matters": (0.0, {"bend": 0.002}),
+    "a rate that matters greatly": (0.02, {"bend": 0.08}),
 }
 
 

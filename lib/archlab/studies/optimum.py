@@ -26,13 +26,13 @@ class Optimum:
     spare: int = 0  # their degrees of freedom
     noise: float = 1.0  # the variance of `loss`, over that of one run
     slope_noise: float = 0.0  # the same, for the parabola's slope at `rung`
-    curvature: float = 0.0
+    bend: float = 0.0  # the factor of the squared rung
     dip: float = 0.0  # how far `loss` is below the parabola's value at the best rung that was tried
 
     def variance(self, of_a_run: float) -> float:
         """Of `loss`: from the seeds, from a best rate that may lie elsewhere, and from the curve's shape."""
         slope = of_a_run * self.slope_noise
-        missed = slope / (4 * self.curvature + math.sqrt(slope)) if slope else 0.0
+        missed = slope / (4 * self.bend + math.sqrt(slope)) if slope else 0.0
         return of_a_run * self.noise + missed**2 + (self.dip / 2) ** 2
 
 
@@ -83,14 +83,12 @@ def fit(rungs: tuple[float, ...], scores: tuple[float, ...]) -> Optimum:
         squares, spare = tried.squares, tried.spare
     if len(terms) < 3:
         return Optimum(best, float(terms[0]), squares, spare, float(inverse[0, 0]))
-    _, slope, curvature = terms
-    lowest = float(np.clip(-slope / (2 * curvature), x.min(), x.max())) if curvature > 0 else 0.0
+    _, slope, bend = terms
+    lowest = float(np.clip(-slope / (2 * bend), x.min(), x.max())) if bend > 0 else 0.0
     value, tangent = np.array([1, lowest, lowest**2]), np.array([0, 1, 2 * lowest])
     noise, slope_noise = (float(weights @ inverse @ weights) for weights in (value, tangent))
     loss = float(value @ terms)
-    return Optimum(
-        best + lowest, loss, squares, spare, noise, slope_noise, max(curvature, 0.0), terms[0] - loss
-    )
+    return Optimum(best + lowest, loss, squares, spare, noise, slope_noise, max(bend, 0.0), terms[0] - loss)
 
 
 def open_side(rungs: Sequence[float], scores: Sequence[float]) -> int:
