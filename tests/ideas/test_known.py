@@ -20,6 +20,12 @@ def test_every_row_differs_from_its_control_and_every_variant_has_a_row():
     assert {name for x in RESULTS for name in (x.variant, x.control)} == {"baseline", *IDEA.gallery}
 
 
+@pytest.mark.parametrize("name", IDEA.gallery)
+def test_a_variant_keeps_the_baselines_recipe_in_all_but_its_change(name):
+    ours, usual = (resolve(variant, {}).model_dump() for variant in (name, "baseline"))
+    assert {key for key in usual if ours[key] != usual[key]} <= {*IDEA.gallery[name], "parts", "layer"}
+
+
 def test_swiglu_has_the_baselines_parameters():
     ours, usual = (archlab.build(name, vocab_size=9, d_model=96) for name in ("known-swiglu", "baseline"))
     assert sum(map(torch.numel, ours.parameters())) == pytest.approx(

@@ -121,7 +121,9 @@ def is_positioned(slot: str, part: Any) -> bool:
     """Whether a mixer or a block applies the recipe's positions: by `rotate`, or by `archlab.Attention`."""
     if slot not in ("mixer", "block"):
         return False
-    return "rotate" in _asks(slot, part) or Attention in Fingerprint(part).classes
+    # A fingerprint does not look inside an installed package, so the class's own ancestry is asked too.
+    used = (*getattr(underlying(part), "__mro__", ()), *Fingerprint(part).classes)
+    return "rotate" in _asks(slot, part) or Attention in used
 
 
 def is_as_first_released(slot: str, part: Any) -> bool:
