@@ -84,6 +84,21 @@ def test_architecture(run_in_lab):
     expect(page.locator(".widget-html", has_text="<i>the")).to_be_visible()
 
 
+ON_REQUEST = pytest.mark.skipif(
+    not os.environ.get("ARCHLAB_ALL_WIDGETS"), reason="set ARCHLAB_ALL_WIDGETS=1; it takes minutes"
+)
+
+
+@ON_REQUEST
+def test_known_results(run_in_lab):
+    page = run_in_lab("09_known_results")
+    menu = page.locator(".widget-dropdown", has=page.get_by_text("protocol", exact=True))
+    picture = page.locator(".jp-Cell", has=menu).locator(".jp-RenderedImage img")
+    before = picture.get_attribute("src")
+    menu.locator("select").select_option("standard")
+    expect(picture).not_to_have_attribute("src", before)
+
+
 @pytest.mark.parametrize(
     ("notebook", "labels"),
     [
@@ -96,9 +111,7 @@ def test_architecture(run_in_lab):
         ("08_your_own_variant", ["layer"]),
     ],
 )
-@pytest.mark.skipif(
-    not os.environ.get("ARCHLAB_ALL_WIDGETS"), reason="set ARCHLAB_ALL_WIDGETS=1; it takes minutes"
-)
+@ON_REQUEST
 def test_the_other_notebooks(run_in_lab, notebook, labels):
     page = run_in_lab(notebook)
     for label in labels:
