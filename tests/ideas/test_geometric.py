@@ -122,6 +122,35 @@ def test_the_kernel_equals_softmax_of_geoopts_distances_in_value_and_gradient(ma
         torch.testing.assert_close(torch.autograd.grad(found, inputs, pull), expected)
 
 
+def same_in_value_and_gradient(found, wanted, inputs):
+    pull = drawn(*wanted.shape, seed=1)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs, pull) for x in (found, wanted)))
+
+
+@pytest.mark.parametrize("n_queries, n_keys", [(70, 70), (33, 80), (1, 65), (64, 64), (70, 40)])
+@pytest.mark.parametrize("kind", ["causal", "open", "padded"])
+@pytest.mark.parametrize("length", [1, 12, 200])  # round the sphere, and past the hyperbolic reach
+def test_long_inputs_in_bands_equal_the_naive_twin(n_queries, n_keys, kind, length):
+    kernel = kernel_with([-1.5, -0.2, 0.7, 5e-4, 1.9], temperature=3.0, scale=0.5)
+    q, (k, v) = length * drawn(2, 5, n_queries, 4, seed=2), drawn(2, 2, 5, n_keys, 4)
+    q, k, v = (x.requires_grad_() for x in (q, k, v))
+    padding = torch.arange(n_keys) < torch.tensor([[0], [35]]) if kind == "padded" else None
+    mask = Mask(kind != "open" and n_queries <= n_keys, padding)
+    wanted = kernel.weights(q, k, mask) @ v
+    same_in_value_and_gradient(kernel(q, k, v, mask), wanted, [q, k, v, *kernel.parameters()])
+
+
+def test_dropout_drops_the_same_weights_on_the_way_back():
+    kernel = kernel_with([-1.5, 0.7, 0.0], dropout=0.3).train()
+    q, k, v = (x.requires_grad_() for x in drawn(3, 2, 3, 40, 4))
+    torch.manual_seed(0)
+    kept = torch.nn.functional.dropout(torch.ones(3, 2, 40, 40, dtype=q.dtype), 0.3).transpose(0, 1)
+    torch.manual_seed(0)
+    found, wanted = kernel(q, k, v, Mask(True)), (kernel.weights(q, k, Mask(True)) * kept) @ v
+    same_in_value_and_gradient(found, wanted, [q, k, v, *kernel.parameters()])
+
+
 def test_fp32_keeps_the_gradient_of_a_small_curvature():
     kappas, qkv, found = [-2e-3, -1e-6, 0, 1e-6, 2e-3, 1], drawn(3, 4, 6, 32, 8), []
     for dtype in (torch.float32, torch.float64):

@@ -55,6 +55,7 @@ IDEA = Idea(
     labels={
         "curvature": "curvature κ",
         "effective_curvature": "effective curvature κ·mean‖u‖²",
+        "curvature_size": "size of the curvature, |κ|",
         "look_back": "mean distance back (tokens)",
         "misfit": "KL from the wanted weights (nats)",
     },

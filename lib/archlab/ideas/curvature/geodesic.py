@@ -18,7 +18,7 @@ _SERIES_BELOW = 0.01  # of |κx²|
 _SINE = (1, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880)
 _ARCSINE = (1, 1 / 6, 3 / 40, 5 / 112, 35 / 1152, 63 / 2816)
 # The furthest that a hyperbolic point may lie, in units of 1/√−κ, so that h² is still a finite number.
-_REACH = {torch.float32: 20.0, torch.float64: 170.0}
+REACH = {torch.float32: 20.0, torch.float64: 170.0}
 _ROUNDING = 8  # ulps of h's largest term, within which two points are the same
 
 
@@ -54,7 +54,7 @@ class Points(NamedTuple):
 def place(x: Tensor, curvature: Tensor, scale: float = 1.0) -> Points:
     """The points that x·scale [..., T, Dh] lead to. One that lies past the reach is brought back to it."""
     square = x.square().sum(-1, keepdim=True) * scale**2
-    over = (curvature * square / -(_REACH[x.dtype] ** 2)).clamp_min(1.0)
+    over = (curvature * square / -(REACH[x.dtype] ** 2)).clamp_min(1.0)
     shrink, square = over.rsqrt(), square / over
     z = curvature * square
     whole, half = _over_root(torch.stack([z, z / 4]), torch.sin, torch.sinh, _SINE)
