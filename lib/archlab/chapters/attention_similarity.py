@@ -14,11 +14,12 @@ from archlab.chapters.chapter import (
     QUICK,
     REFERENCE,
     WIDE,
-    Chapter,
     by_seed,
     diagnostics,
     rates,
 )
+from archlab.chapters.gradient_quality import OKADFA
+from archlab.chapters.replication import Replication
 from archlab.data.corpus import load_corpus
 from archlab.diagnostics.kernels import with_kernel
 from archlab.diagnostics.recall import recall_by_distance
@@ -46,7 +47,7 @@ _RECALL = {"task": "recall", "d_model": 64, "n_heads": 1, "n_layers": 2, "d_ff":
 _RECALL |= {"qk_norm": False, "init_std": 0.1, "tie_embeddings": False, "audit": False}
 _FULL = {"few_seeds": 2, "draws": 20, "pretrained": "distilbert/distilgpt2", "handed": [64, 256, 1024, 4096]}
 _FULL |= {"lengths": [2**n for n in range(6, 15)], "recall": {"steps": 1000, "batch_size": 32}}
-_FULL |= {"linear_recall": {"steps": 500, "batch_size": 32, "seeds": 4}}
+_FULL |= {"linear_recall": {"steps": 500, "batch_size": 32, "seeds": 4}, "source_seeds": 3}
 
 
 def _beside_uniform(table: pd.DataFrame) -> pd.DataFrame:
@@ -73,11 +74,19 @@ def _similarity(runs: pd.DataFrame) -> pd.DataFrame:
     return diagnostics(runs, *measures).groupby(keys, sort=False)[measures].mean().reset_index()
 
 
+def _faithful(where: str) -> Claim:
+    statement = "FAVOR+ with M = 4 · head width matches softmax"
+    its = "M = 4 · head width; its models have 2 layers, trained for 5,000 steps"
+    return Claim(
+        statement, "OKADFA", "AttnSim > 0.95", f"AttnSim {where}", "uniform attention", "above", 0.95, its
+    )
+
+
 def _ours(statement: str, test: str, control: str | None, side: Any, threshold: float) -> Claim:
     return Claim(statement, "archlab", "", test, control, side, threshold)
 
 
-class AttentionSimilarity(Chapter):
+class AttentionSimilarity(Replication):
     NOTEBOOK, READINGS = "03_attention_similarity", 10
     SHAPE = "d={d_model}, L={n_layers}, T={max_seq_len}, {steps} steps"
     PLANS: ClassVar = {
@@ -88,9 +97,12 @@ class AttentionSimilarity(Chapter):
             "size": {"d_model": 32, "n_heads": 2, "n_layers": 2, "max_seq_len": 32},
         }
         | {"draws": 2, "pretrained": "", "handed": [64], "lengths": [64, 256, 1024]}
+        | {"source": OKADFA["quick"], "source_seeds": 2}
         | {name: {"steps": 4, "batch_size": 4, "max_seq_len": 24} for name in ("recall", "linear_recall")},
-        "reference": REFERENCE | _FULL | {"steps": 300, "size": {"d_model": 64, "n_layers": 3}},
-        "large": LARGE | _FULL | {"size": WIDE},
+        "reference": REFERENCE
+        | _FULL
+        | {"steps": 300, "size": {"d_model": 64, "n_layers": 3}, "source": OKADFA["reference"]},
+        "large": LARGE | _FULL | {"size": WIDE, "source": OKADFA["large"]},
     }
 
     def explore_gaussians(self) -> Explorer:
@@ -153,6 +165,13 @@ class AttentionSimilarity(Chapter):
         view = {"x": "step", "y": ["attn_sim", "qk_scale"], "by": "kernel", "across": "penalty"} | _BAR
         caption = f"{tested} ({len(few)} seeds at λ = 0.001); bands: their range"
         self.result("training", charts.lines, table, caption, **view)
+
+    def show_training_at_length(self) -> None:
+        self.long = _similarity(self.runs_of("favor", "favor-ortho"))
+        table = self.long.rename(columns={"variant": "model"}).assign(kernel="FAVOR+")
+        view = {"x": "step", "y": "attn_sim", "by": "kernel", "across": "model"} | _BAR
+        caption = f"{self.at_source}; bands: range over seeds"
+        self.result("source_training", charts.lines, _beside_uniform(table), caption, **view)
 
     def explore_heads(self, study: Study) -> Explorer:
         """Any head of this run's FAVOR+ models, on validation text."""
@@ -235,10 +254,10 @@ class AttentionSimilarity(Chapter):
             self.keeps_its_size("The pretrained model")
             model, text = load_pretrained(name), load_corpus("wikitext-2")
             ids: Any = pretrained_tokenizer(name).encode(text.decode(text.valid[:40_000]))
-            self.source = f"{name} on wikitext-2's validation text, by its own tokens"
+            self.whose = f"{name} on wikitext-2's validation text, by its own tokens"
         else:
             model, ids = study.runs_of("favor-twin")[0].model, self.data.valid
-            self.source = f"favor-twin, {self.scale(study)}"
+            self.whose = f"favor-twin, {self.scale(study)}"
         length, width = min(256, model.config.max_seq_len, len(ids) - 1), model.config.head_dim
         self.model, self.windows = model, torch.as_tensor(ids).long().unfold(0, length + 1, length)[:16]
         self.swaps: Any = {f"FAVOR+, M = {n * width}": _FAVOR | {"n_features": n * width} for n in (1, 4, 16)}
@@ -257,7 +276,7 @@ class AttentionSimilarity(Chapter):
         table = (
             heads.drop(columns="window").groupby(["kernel", "layer", "head"], sort=False).mean().reset_index()
         )
-        caption = f"{self.source}; {len(windows)} windows of {length} tokens; a measurement is one head"
+        caption = f"{self.whose}; {len(windows)} windows of {length} tokens; a measurement is one head"
         self.result("real_heads", charts.points, table, caption, x=_SCORES, by="kernel", **_BAR)
 
     @torch.no_grad()
@@ -273,7 +292,7 @@ class AttentionSimilarity(Chapter):
             for name, swap in swaps.items()
             for seed in (self.few(study) if "M =" in name else [0])
         )
-        caption = f"{self.source}; {self.windows[:, 1:].numel():,} tokens"
+        caption = f"{self.whose}; {self.windows[:, 1:].numel():,} tokens"
         caption += "; a measurement is one draw of the features"
         self.result(
             "swapped", charts.points, table, caption, x=["perplexity"], by="kernel", log=["perplexity"]
@@ -311,14 +330,21 @@ class AttentionSimilarity(Chapter):
             ]
         return rows
 
+    def source_claims(self) -> list[dict[str, Any]]:
+        every_run = pd.MultiIndex.from_product([["favor", "favor-ortho"], self.source_seeds])
+        ended = self.long[self.long.step == self.source["steps"]].set_index(["variant", "seed"])
+        plain, penalised = (ended.reindex(every_run).loc[x] for x in every_run.levels[0])  # NaN if diverged
+        test, its = "favor-ortho's minus favor's", "2 layers, 5,000 steps on WikiText-2"
+        helps = Claim("The penalty raises AttnSim", "OKADFA", "", test, None, "above", 0, its)
+        close = _faithful("of favor-ortho after training")
+        return [
+            self.judged(close, penalised.attn_sim, penalised.uniform_attn_sim),
+            self.judged(helps, penalised.attn_sim - plain.attn_sim),
+        ]
+
     def assess(self, study: Study, recall: Study, *linear: Study) -> None:
         def faithful(where: str, rows: pd.DataFrame, scale: str) -> dict[str, Any]:
-            statement, test = "FAVOR+ with M = 4 · head width matches softmax", f"AttnSim {where}"
-            its = "M = 4 · head width; its models have 2 layers, trained for 5,000 steps"
-            claim = Claim(
-                statement, "OKADFA", "AttnSim > 0.95", test, "uniform attention", "above", 0.95, its
-            )
-            return claim.assess(rows.attn_sim, rows.uniform_attn_sim, scale)
+            return _faithful(where).assess(rows.attn_sim, rows.uniform_attn_sim, scale)
 
         every_run = pd.MultiIndex.from_frame(self.estimates[["variant", "seed"]])  # a diverged one is NaN
         ended = self.trained[self.trained.step == self.settings["steps"]].set_index(["variant", "seed"])
@@ -327,10 +353,7 @@ class AttentionSimilarity(Chapter):
             self.gaussian[self.gaussian.n_features == 256],
         )
         accuracy, loss, tested = by_seed(recall.runs, "accuracy"), by_seed(study.runs), self.tested(study)
-        its, local, window = "2 layers, 5,000 steps on WikiText-2", "favor-local", "window only"
-        helps = Claim(
-            "The penalty raises AttnSim", "OKADFA", "", "favor-ortho's minus favor's", None, "above", 0, its
-        )
+        local, window = "favor-local", "window only"
         close = _ours("favor-local matches softmax", "AttnSim after training", window, "above", 0.95)
         free = _ours("favor-local costs no loss", "test loss minus the twin's", window, "below", 0.02)
         recalls = _ours("favor-local recalls like softmax", "accuracy lost", window, "below", 0.02)
@@ -340,9 +363,8 @@ class AttentionSimilarity(Chapter):
                 faithful(f"on Gaussians of scale {x}", published[published.qk_scale == x], self.drawn)
                 for x in (0.25, 1)
             ),
-            faithful("of favor-ortho after training", ended.loc["favor-ortho"], tested),
-            faithful("on heads trained with softmax", self.real, f"{self.source}, {len(self.real)} windows"),
-            helps.assess(ended.attn_sim["favor-ortho"] - ended.attn_sim["favor"], scale=tested),
+            faithful("on heads trained with softmax", self.real, f"{self.whose}, {len(self.real)} windows"),
+            *self.source_claims(),
             close.assess(ended.attn_sim[local], ended.attn_sim[window], tested),
             free.assess(loss[local] - loss["favor-twin"], loss[window] - loss["favor-twin"], tested),
             recalls.assess(lost["as favor-local"], lost[window], self._recall_scale(recall)),

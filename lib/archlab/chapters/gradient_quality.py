@@ -1,46 +1,50 @@
 """Notebook 02."""
 
-import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from archlab.chapters.chapter import (
-    COSTS,
     LARGE,
     QUICK,
     REFERENCE,
     WIDE,
-    Chapter,
+    by_seed,
     diagnostics,
     rates,
 )
+from archlab.chapters.replication import Replication, Specs
 from archlab.diagnostics.resources import training_memory
 from archlab.display import anatomy, charts, plots
 from archlab.display.widgets import Explorer
 from archlab.runs.run import load_run
 from archlab.runs.train import Job
 from archlab.studies.claims import Claim
-from archlab.studies.compare import compare
 from archlab.studies.study import Study
-from archlab.studies.sweeps import sweep
 from archlab.studies.timing import step_seconds
 
-Rules = Mapping[str, dict[str, Any]]
 _MEASURES = ["grad_error", "grad_cosine", "grad_ratio"]
 _AXES: dict[str, Any] = {"log": ["grad_ratio"], "claimed": {"grad_error": 0.1}}
 _LAMBDAS = [0, 1e-5, 1e-4, 1e-3, 1e-2]
-_CHECKPOINTED = {"learning_rule": "checkpointed"}
+_CHECKPOINTED, _A5 = {"learning_rule": "checkpointed"}, "A5 hybrid, penalty"
 _SOURCE_SCALE = "2 layers, 5,000 steps on WikiText-2 by GPT-2's tokens"
+_TEST = {"corpus": "wikitext-2", "tokenizer": "bpe", "n_layers": 2, "steps": 5000, "grad_clip": 1.0}
+_TEST |= {"diagnostics_every": 100, "eval_every": 500}
+_TOY = {"corpus": "embedded", "steps": 10, "diagnostics_every": 5, "eval_every": 5, "eval_tokens": 512}
+# The source's own test names no width. `reference` has `standard`'s, and reads more tokens than that does.
+OKADFA = {
+    "quick": _TEST | _TOY | {"d_model": 32, "max_seq_len": 16, "batch_size": 4, "vocab_size": 300},
+    "reference": _TEST | {"d_model": 96, "max_seq_len": 64, "batch_size": 8, "vocab_size": 2048},
+    "large": _TEST | {"d_model": 512, "max_seq_len": 512},
+}
 
 
 def _claim(statement: str, reported: str, test: str, threshold: float, control: str | None = None) -> Claim:
     return Claim(statement, "OKADFA", reported, test, control, "below", threshold, _SOURCE_SCALE)
 
 
-class GradientQuality(Chapter):
+class GradientQuality(Replication):
     NOTEBOOK, READINGS, SHAPE = "02_gradient_quality", 10, "{steps} steps, d={d_model}, L={n_layers}"
     PLANS: ClassVar = {
         "quick": QUICK
@@ -50,15 +54,15 @@ class GradientQuality(Chapter):
             "size": {"d_model": 32, "n_heads": 2, "n_layers": 2, "max_seq_len": 16},
         }
         | {"depths": [1, 2], "memory_depths": [2, 6], "lambdas": [0, 1e-4, 1e-3], "paying_depths": [2]}
-        | {"long": {"corpus": "embedded", "steps": 10, "d_model": 32, "max_seq_len": 32, "vocab_size": 500}},
+        | {"source": OKADFA["quick"], "source_seeds": 2},
         "reference": REFERENCE
         | {"steps": 300, "size": {"d_model": 64, "n_layers": 3}, "few_seeds": 2, "lambdas": _LAMBDAS}
         | {"depths": [1, 3, 6], "memory_depths": [1, 2, 4, 6, 8, 12], "paying_depths": [4, 12]}
-        | {"long": {"corpus": "wikitext-2", "steps": 5000, "d_model": 64}},
+        | {"source": OKADFA["reference"], "source_seeds": 3},
         "large": LARGE
         | {"size": WIDE, "lambdas": _LAMBDAS, "depths": [1, 2, 6, 12], "memory_depths": [1, 2, 6, 12]}
         | {"paying_depths": [8, 12]}
-        | {"long": {"corpus": "wikitext-2", "steps": 5000, "d_model": 512, "max_seq_len": 512}},
+        | {"source": OKADFA["large"], "source_seeds": 3},
     }
 
     @property
@@ -96,7 +100,7 @@ class GradientQuality(Chapter):
             step=(steps, steps[len(steps) // 2]),
         )
 
-    def show_depth(self, study: Study, rules: Rules) -> None:
+    def show_depth(self, study: Study, rules: Specs) -> None:
         few, names = self.few(study), [name for name in rules if "δ" not in name and name != "shallow"]
         grid = [
             (name, depth, seed) for depth in self.amounts["depths"][::-1] for name in names for seed in few
@@ -117,10 +121,8 @@ class GradientQuality(Chapter):
         few, keys = self.few(study), ["ortho_lambda", "seed"]
         runs = [{"ortho_lambda": value, "seed": seed} for value in self.amounts["lambdas"] for seed in few]
         penalised = self.sweep(runs, variant="favor")
-        self.violation = diagnostics(penalised, "ortho_violation", keep=keys)
-        final = self.violation[self.violation.step == self.settings["steps"]].merge(
-            penalised[[*keys, "score"]]
-        )
+        violation = diagnostics(penalised, "ortho_violation", keep=keys)
+        final = violation[violation.step == self.settings["steps"]].merge(penalised[[*keys, "score"]])
         self.final = final.assign(variant="FAVOR+, last step")
         caption = f"{self.scale(study)}, seeds: {len(few)}, validation; bands: range over heads and seeds"
         view: Any = {"x": "ortho_lambda", "y": ["ortho_violation", "score"], "by": "variant"}
@@ -141,9 +143,9 @@ class GradientQuality(Chapter):
 
         return Explorer(draw, λ=(sorted(table.ortho_lambda.unique().tolist()), 1e-4))
 
-    def show_memory(self, study: Study, rules: Rules) -> None:
+    def show_memory(self, study: Study, rules: Specs) -> None:
         savers = {"backprop": {}, "checkpointed": _CHECKPOINTED} | {x: rules[x] for x in ("hybrid", "pure")}
-        self.memory = pd.DataFrame(
+        memory = pd.DataFrame(
             {"attention": kernel, "rule": name, "n_layers": depth}
             | {"mib": training_memory(variant, self.text, **self.settings | rule | {"n_layers": depth})}
             for kernel, variant in {"softmax": "favor-twin", "FAVOR+": "favor-ortho"}.items()
@@ -151,9 +153,8 @@ class GradientQuality(Chapter):
             for depth in self.amounts["memory_depths"]
         )
         shape = "d={d_model}, T={max_seq_len}, batch {batch_size}, {precision} on {device}"
-        self.shape = shape.format(**study.settings[study.baseline])
         view = {"x": "n_layers", "y": "mib", "by": "rule", "across": "attention"}
-        self.result("memory", charts.lines, self.memory, self.shape, **view)
+        self.result("memory", charts.lines, memory, shape.format(**study.settings[study.baseline]), **view)
 
     def show_ablation(self, study: Study) -> None:
         if len(study.tuning):
@@ -161,49 +162,23 @@ class GradientQuality(Chapter):
             self.save("tuning", plots.tuning, trials, f"{self.scale(study)}, 1 tuning seed")
         self.verdicts("ablation", study)
 
-    def show_acceptance(self, rules: Rules) -> None:
-        self.keeps_its_size("The acceptance run")
-        long = self.amounts["long"] | {"tokenizer": "bpe", "n_layers": 2, "grad_clip": 1.0}
-        three: dict[str, dict[str, Any]] = {
-            "A5": {"variant": "okadfa-hybrid"},
-            "A0": {"variant": "favor-twin"},
-        }
-        three["shallow"] = three["A0"] | rules["shallow"]
-        tenth = max(1, long["steps"] // 10)
-        trial = compare(
-            three, baseline="A0", **long | self.how | {"steps": tenth, "seeds": 2, "audit": False}
-        )
-        self.table("acceptance_tuning", trial.tuning.drop(columns="run_id"))
-        runs = [spec | {"lr": rates(trial)[name]} for name, spec in three.items()]
-        ended = sweep(runs, **long, eval_every=tenth, **self.where).assign(variant=list(three))
-        histories = {run.variant: load_run(run.run_id).history for run in ended.itertuples()}
+    def show_acceptance(self) -> None:
+        runs = self.replicated[~self.replicated.variant.str.contains("λ")]
         curves = pd.concat(
-            x[["step", "loss", "val_loss"]].assign(variant=name) for name, x in histories.items()
+            load_run(run.run_id).history[["step", "val_loss"]].assign(variant=run.variant, seed=run.seed)
+            for run in runs.itertuples()
         )
-        scale = "{corpus} by BPE, d={d_model}, L=2, {steps} steps, 1 seed".format(**long)
-        self.result("acceptance", plots.curves, curves, scale)
-        three["checkpointed"] = {"variant": "favor-ortho"} | _CHECKPOINTED
-        peak = {name: training_memory(**spec, **long) for name, spec in three.items()}
-        columns = ["variant", "lr", "status", "score", "perplexity", "mib", *COSTS]
-        ended = self.table("acceptance_scores", ended.assign(mib=ended.variant.map(peak))[columns])
-        ended, loss = ended.set_index("variant"), histories["A5"].loss
-        fall = (
-            loss.tail(tenth).mean() / loss.head(tenth).mean()
-            if ended.status["A5"] == "finished"
-            else math.nan
-        )
-        good = _claim(
-            "A5 is a good language model", "perplexity < 50", "validation perplexity", 50, "shallow"
-        )
-        small = _claim(
-            "A5 saves memory at 2 layers", "< 80%", "its peak over A0's", 0.8, "checkpointed backprop"
-        )
-        stable = _claim("A5 trains stably", "loss falls, all finite", "late loss over early loss", 1)
-        self.accepted = [
-            stable.assess(fall, scale=scale),  # type: ignore[arg-type]
-            good.assess(ended.perplexity["A5"], ended.perplexity["shallow"], scale),
-            small.assess([peak["A5"] / peak["A0"]], [peak["checkpointed"] / peak["A0"]], scale),
-        ]
+        curves = curves.dropna().rename(columns={"val_loss": "loss"})
+        self.result("acceptance", plots.validation_curves, curves, self.at_source)
+
+    def show_penalty_at_length(self) -> None:
+        runs = self.replicated[self.replicated.variant.str.match("A[125]")]
+        heads = diagnostics(runs, "ortho_violation")  # which is logged at every step
+        heads = heads[(heads.step == 1) | (heads.step % self.source["diagnostics_every"] == 0)]
+        worst = heads.groupby(["variant", "seed", "step"], sort=False).max()
+        view: Any = {"x": "step", "y": "ortho_violation", "by": "variant", "log": ["ortho_violation"]}
+        table, caption = worst.ortho_violation.reset_index(), f"the worst head; {self.at_source}"
+        self.result("source_penalty", charts.lines, table, caption, **view, claimed={"ortho_violation": 0.1})
 
     def show_bill(self, study: Study) -> None:
         """Fitted feedback's loss, then its time and memory beside plain and checkpointed backprop's."""
@@ -220,37 +195,52 @@ class GradientQuality(Chapter):
                 rows.append({"blocks": depth, "rule": name, "ms a step": 1000 * seconds, "peak MiB": mib})
         self.numbers("fitted_costs", pd.DataFrame(rows))
 
-    def _after_warm_up(self, study: Study, label: str, measure: str) -> pd.Series:
-        """For each seed, the worst block's or head's mean after the penalty's warm-up. NaN if it diverged."""
-        rows = diagnostics(study.runs[study.runs.variant == label], measure, keep=["seed", "status"])
-        size = study.settings[label]
-        rows = rows[(rows.step > size["ortho_warmup"] * size["steps"]) & (rows.status == "finished")]
+    def _worst(self, label: str, measure: str, after: float) -> pd.Series:
+        """For each seed, the worst block's or head's mean after that step. NaN if it diverged."""
+        runs = self.runs_of(label)
+        rows = diagnostics(runs, measure, keep=["seed", "status"])
+        rows = rows[(rows.step > after) & (rows.status == "finished")]
         places = rows.groupby([name for name in ("seed", "layer", "head") if name in rows])[measure].mean()
-        return places.groupby("seed").max().reindex(study.seeds)
+        return places.groupby("seed").max().reindex(runs.seed)
 
-    def assess(self, study: Study) -> None:
-        tested, few, rows = self.tested(study), self.few(study), []
-        for label in ("A4 + penalty", "A5 hybrid, penalty"):
+    def _peaks(self, depth: int) -> pd.Series:
+        specs: Any = {"A0": {"variant": "favor-twin"}, "A2": {"variant": "favor-ortho"}}
+        specs |= {"A5": {"variant": "okadfa-hybrid"}, "checkpointed": specs["A2"] | _CHECKPOINTED}
+        size: Any = self.source | {"n_layers": depth}
+        return pd.Series({name: training_memory(**spec, **size) for name, spec in specs.items()})
+
+    def assess(self) -> None:
+        steps, rows = self.source_size["steps"], []
+        warm, unpenalised = self.source_size["ortho_warmup"] * steps, "A1 FAVOR+"
+        for label in ("A4 + penalty", _A5):
             test = f"GradError of {label[:2]}, worst block, after warm-up"
             close = _claim("Feedback's gradients are close to backprop's", "GradError < 0.1", test, 0.1)
-            rows.append(close.assess(self._after_warm_up(study, label, "grad_error"), scale=tested))
-        square = "Heads become orthogonal", "OrthoViolation < 0.1 a head"
-        worst = [
-            self._after_warm_up(study, x, "ortho_violation") for x in ("A5 hybrid, penalty", "A1 FAVOR+")
-        ]
-        at_end = self.final.pivot_table("ortho_violation", "seed", "ortho_lambda", "max")
-        at_end = at_end.reindex(index=few, columns=[0, 1e-3])
-        memory = self.memory[(self.memory.n_layers == 6) & (self.memory.attention == "FAVOR+")]
-        six = memory.set_index("rule").mib / memory.set_index("rule").mib["backprop"]
-        warm = _claim(*square, "OrthoViolation of A5, worst head, after warm-up", 0.1, "A1, no penalty")
-        last = _claim(*square, "the same at the last step, with backprop and λ = 0.001", 0.1, "no penalty")
-        deep = _claim(
-            "A5 saves memory at 6 layers", "< 80%", "its peak over A2's", 0.8, "checkpointed backprop"
+            rows.append(self.judged(close, self._worst(label, "grad_error", warm)))
+        for test, label, after in (
+            ("OrthoViolation of A5, worst head, after warm-up", _A5, warm),
+            ("the same at the last step, with backprop and λ = 0.001", "A2, λ = 0.001", steps - 1),
+        ):
+            square = _claim("Heads become orthogonal", "OrthoViolation < 0.1 a head", test, 0.1, "no penalty")
+            worst = (self._worst(x, "ortho_violation", after) for x in (label, unpenalised))
+            rows.append(self.judged(square, *worst))
+        losses = (load_run(run_id).history.loss for run_id in self.runs_of(_A5).run_id)
+        falls = pd.Series([x.tail(steps // 10).mean() / x.head(steps // 10).mean() for x in losses])
+        stable = _claim("A5 trains stably", "loss falls, all finite", "late loss over early loss", 1)
+        good = _claim(
+            "A5 is a good language model", "perplexity < 50", "validation perplexity", 50, "shallow"
         )
+        perplexity = by_seed(self.replicated, "perplexity")
         rows += [
-            warm.assess(worst[0], worst[1], tested),
-            last.assess(at_end[1e-3], at_end[0], f"{self.scale(study)}, seeds: {len(few)}"),
-            *self.accepted,
-            deep.assess(six["hybrid"], six["checkpointed"], self.shape),
+            self.judged(stable, falls.where(self.runs_of(_A5).status.eq("finished").array)),
+            self.judged(good, perplexity[_A5], perplexity.shallow),
         ]
+        shape = "d={d_model}, T={max_seq_len}, batch {batch_size}, {precision} on {device}"
+        for depth, over in {2: "A0", 6: "A2"}.items():
+            peaks, control = self._peaks(depth), "checkpointed backprop"
+            saves = _claim(
+                f"A5 saves memory at {depth} layers", "< 80%", f"its peak over {over}'s", 0.8, control
+            )
+            ratios = peaks / peaks[over]
+            # Memory turns on the width and the length, which the source does not state for this test.
+            rows.append(saves.assess(ratios.A5, ratios.checkpointed, shape.format(**self.source_size)))
         self.claims(rows)

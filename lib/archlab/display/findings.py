@@ -16,13 +16,14 @@ This page lists every claim that the notebooks test, with what we measured. A *c
 published source, or one of our own, with a test that it can fail. [One rule](statistics.md#claims) gives each
 its outcome. Brackets hold 95% intervals over seeds, and losses are in nats per token.
 
-Most of our runs are smaller than those of the sources, so each row gives both scales. An effect that we did
-not find in a smaller model may still be there in a larger one.
+Each row gives the source's scale beside ours. We count a test as being at the source's scale when it has the
+source's corpus, and the depth and any width that the source states for it. Our vocabularies are smaller than
+GPT-2's, and our runs may read fewer tokens. An effect that we did not find may still be there in a larger run.
 
 `archlab figures --profile reference --redraw` writes this page from the tables in `figures/reference/`.
 """
 # The picture that answers each notebook's question.
-_PICTURES = {"02": "ablation", "03": "linear", "04": "census", "06": "verdicts", "07": "equal_shape"}
+_PICTURES = {"02": "source", "03": "linear", "04": "census", "06": "verdicts", "07": "equal_shape"}
 _NOT_THERE, _NOT_HERE = (
     "tested at the source's scale, and not found",
     "not found here; not tested at the source's scale",

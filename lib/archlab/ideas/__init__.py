@@ -6,7 +6,7 @@ IDEAS = {
     "linear_attention": "868b066d29fb6a79",
     "feedback": "b4763313efd1622e",
     "orthogonality": "5c9adda50579140a",
-    "curvature": "1656eb86439012eb",
+    "curvature": "47aac34730eb8d20",
     "poh": "084779e3fce93909",
     "depth_as_time": "9250941a978e07a3",
     "known": "2ac45f724e0bb60b",

@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -97,7 +96,7 @@ class _Mix(torch.autograd.Function):
                 runs, *(x.split([n for _, n in runs]) for x in (arcs, roots)), strict=True
             ):
                 _arc_in_place(sign, *pieces)
-            F.threshold_(roots, 0.0, math.inf)  # a root of 0 is a clamp, which has no gradient
+            torch.threshold_(roots, 0.0, math.inf)  # a root of 0 is a clamp, which has no gradient
             weights = torch.addcmul(added[..., rows, seen], arcs, sharpness, value=-1)
             torch.softmax(weights, -1, out=weights)
             used = weights if kept is None else weights * kept[..., rows, seen]

@@ -51,7 +51,7 @@ class GeometricKernel(SoftmaxKernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]. A query that sees no key gives zeros."""
         wide, shape = torch.promote_types(q.dtype, torch.float32), (*q.shape[:-1], k.shape[-2])
-        hidden = mask.dense(*shape[-2:], q.device)
+        hidden = mask.dense(q.shape[-2], k.shape[-2], q.device)
         hidden = hidden[(None,) * (4 - hidden.ndim)]
         heads: Any = tuple(x.transpose(0, 1).to(wide) for x in (q, k, v))
         with torch.autocast(q.device.type, enabled=False):

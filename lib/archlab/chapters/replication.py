@@ -1,0 +1,79 @@
+"""A notebook that repeats its source's own test, at the size that the source used."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from archlab.chapters.chapter import COSTS, Chapter
+from archlab.display import plots
+from archlab.runs.run import load_run
+from archlab.studies.claims import Claim
+from archlab.studies.lineup import read_seeds
+from archlab.studies.statistics import judge
+from archlab.studies.sweeps import read_jobs, sweep, sweeper
+from archlab.studies.tuning import tune
+
+Specs = Mapping[str, dict[str, Any]]
+_SHAPE = "d={d_model}, L={n_layers}, H={n_heads}, T={max_seq_len}, batch {batch_size}, {steps} steps"
+_TUNING_TOKENS = 32768
+
+
+class Replication(Chapter):
+    """Its plans have `source`, which is that test's corpus and settings, and `source_seeds`."""
+
+    HEEDED: ClassVar[tuple[str, ...]] = ()  # the notebook's parameters that change that test too
+
+    @cached_property
+    def source(self) -> dict[str, Any]:
+        asked = {name: self.text if name == "corpus" else self.amounts[name] for name in self._heeded}
+        found: dict[str, Any] = self.amounts["source"] | asked
+        return found | ({"vocab_size": None} if found["tokenizer"] != "bpe" else {})
+
+    @property
+    def source_seeds(self) -> list[int]:
+        return read_seeds(self.amounts["seeds" if "seeds" in self.changed else "source_seeds"])
+
+    @property
+    def _heeded(self) -> list[str]:
+        return [name for name in self.HEEDED if name in self.changed]
+
+    def briefly_tuned(self, variants: Specs, centre: float, share: float = 0.1) -> dict[str, dict[str, Any]]:
+        """Each with its best rate at the source's size, in runs that have this share of the steps."""
+        if not self.amounts["tune"]:
+            return dict(variants)
+        steps = max(1, round(share * self.source["steps"]))
+        size: Any = self.source | {"steps": steps, "score_tokens": _TUNING_TOKENS, "eval_every": None}
+        jobs = read_jobs(list(variants.values()), size.pop("corpus"), size)
+        with sweeper(**self.where, progress=True) as runner:
+            trials = tune(dict(zip(variants, runner.settle(jobs), strict=True)), centre, runner)
+        self.table("source_tuning", trials.drop(columns="run_id").assign(steps=steps))
+        best = trials[trials.chosen].set_index("variant").lr
+        return {name: spec | {"lr": float(best[name])} for name, spec in variants.items()}
+
+    def replicate(self, variants: Specs, split: str = "valid") -> pd.DataFrame:
+        """Run each for every seed, at the rate that it comes with, and judge them against the first."""
+        self.keeps_its_size("The source's test", *self.HEEDED)
+        seeds, control = self.source_seeds, next(iter(variants))
+        specs = [spec | {"seed": seed} for seed in seeds for spec in variants.values()]
+        runs = sweep(specs, split=split, **self.source | self.where).assign(variant=[*variants] * len(seeds))
+        self.replicated, self.source_size = runs, load_run(runs.run_id[0]).settings
+        self.source_shape = "{corpus} by {tokenizer}, ".format(**self.source) + _SHAPE.format(
+            **self.source_size
+        )
+        self.at_source = f"{self.source_shape}, {len(seeds)} seeds, {split.replace('valid', 'validation')}"
+        self.table(
+            "source_scores", runs[["variant", "seed", "lr", "status", "score", "perplexity", *COSTS[:2]]]
+        )
+        table = pd.concat([pd.DataFrame({"variant": [control], "verdict": "control"}), judge(runs, control)])
+        self.result("source", plots.verdicts, table, self.at_source)
+        return runs
+
+    def runs_of(self, *labels: str) -> pd.DataFrame:
+        return self.replicated[self.replicated.variant.isin(labels)]
+
+    def judged(self, claim: Claim, values: Any, control: Any = (), scale: str = "") -> dict[str, Any]:
+        """A claim's row, from the replicated runs."""
+        full = self.profile != "quick" and not self._heeded
+        return claim.assess(values, control, scale or self.at_source, at_source_scale=full)
