@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 import archlab
-from archlab.chapters.chapter import Chapter
 from archlab.display.runner import run_notebooks
+from archlab.runs.protocols import PROTOCOLS
+from archlab.runs.settings import Settings
 from helpers import ROOT
 
 EIGHT = "notebooks/08_your_own_variant.ipynb"
@@ -83,36 +84,73 @@ def test_a_leak_in_the_examples_helper_stops_notebook_08_with_its_line_and_pictu
     assert 'alt=\\"The leak\\"' in outputs(tmp_path)
 
 
-def values(plan, name):
-    """Every value that a plan gives that name, at any depth."""
-    for key, value in plan.items():
-        if isinstance(value, dict):
-            yield from values(value, name)
-        elif key == name:
-            yield from value if isinstance(value, list) else [value]
+STATED = {
+    "corpus": r"([\w-]+) by (?:char|bpe|word)",
+    "tokenizer": r" by (char|bpe|word)",
+    "d_model": r"\bd=(\d+)",
+    "n_layers": r"\bL=(\d+)",
+    "n_heads": r"\bH=(\d+)",
+    "max_seq_len": r"\bT=(\d+)",
+    "batch_size": r", batch (\d+)",
+    "steps": r", (\d+) steps",
+}
 
 
-@pytest.mark.parametrize(
-    "folder", sorted(ROOT.glob("figures/reference/0[1-8]_*")), ids=lambda path: path.name
-)
-def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
-    from archlab.runs.protocols import PROTOCOLS
+def planned_sizes(plan):
+    """Each whole size at which a plan trains, with the defaults that it leaves unsaid."""
+    usual = {name: Settings.model_fields[name].default for name in STATED if name != "corpus"}
+    corpora = plan["corpus"] if isinstance(plan["corpus"], list) else [plan["corpus"]]
+    main = usual | {name: plan[name] for name in ("tokenizer", "steps") if name in plan} | plan["size"]
+    for corpus in corpora:
+        yield main | {"corpus": corpus}
+        yield from (main | {"corpus": corpus} | plan[x] for x in ("lenses", "rival_size") if x in plan)
+    yield usual | {"corpus": PROTOCOLS["standard"].corpus} | PROTOCOLS["standard"].settings
+    if "source" in plan:
+        yield usual | plan["source"]
+    for task in {"sorting", "recall", "linear_recall"} & plan.keys():
+        yield from (usual | {"d_model": 64, "n_layers": depth} | plan[task] for depth in (1, 2))
 
+
+def mismatches(folder, plan):
+    """The captions, claims and tables that state a size or a number of seeds which the plan does not have."""
+    figures = json.loads((folder / "figures.json").read_text("utf-8"))
+    tables = {path.stem: pd.read_csv(path) for path in folder.glob("*.csv")}
+    scales = [(name, figure["caption"]) for name, figure in figures.items()]
+    scales += [("claims", x) for x in tables["claims"].scale.dropna()] if "claims" in tables else []
+    sizes = [{name: str(x) for name, x in size.items()} for size in planned_sizes(plan)]
+    for name, scale in scales:
+        for part in scale.split("; "):
+            stated = {key: found[1] for key, pattern in STATED.items() if (found := re.search(pattern, part))}
+            trained = "d_model" in stated and stated.keys() & {"corpus", "steps"}
+            if trained and not any(stated.items() <= size.items() for size in sizes):
+                yield name
+        if (fresh := re.search(r"(\d+) fresh seeds", scale)) and int(fresh[1]) not in (
+            plan["seeds"],
+            plan["few_seeds"],
+        ):
+            yield name
+    if "source" in plan and tables["source_scores"].seed.nunique() != plan["source_seeds"]:
+        yield "source_scores"
+    for name, table in tables.items():
+        if {"verdict", "steps"} <= {*table} and "rung" not in table:
+            controls = table[table.verdict == "control"].steps.astype(int).astype(str)
+            yield from [name] * (not controls.isin([size["steps"] for size in sizes]).all())
+
+
+def plan_of(folder):
     module = import_module(f"archlab.chapters.{folder.name[3:]}")
-    (chapter,) = (x for x in Chapter.__subclasses__() if x.__module__ == module.__name__)
-    plan, checked = chapter.PLANS["reference"], 0
-    for name, figure in json.loads((folder / "figures.json").read_text("utf-8")).items():
-        caption = figure["caption"]
-        its = PROTOCOLS["standard"].settings if "standard protocol" in caption else plan
-        if (steps := re.search(r", (\d+) steps", caption)) and " by " in caption and "recall" not in caption:
-            checked += 1
-            assert int(steps[1]) in values(its, "steps"), name
-            assert int(re.search(r"d=(\d+)", caption)[1]) in values(its, "d_model"), name
-            assert its is not plan or caption.split()[0].strip(",") in {
-                *values(plan, "corpus"),
-                "poh-refine",
-                "penalty",
-            }
-        if fresh := re.search(r"(\d+) fresh seeds", caption):
-            assert int(fresh[1]) in (plan["seeds"], plan["few_seeds"]), name
-    assert checked or folder.name.startswith("01")
+    return getattr(module, folder.name[3:].title().replace("_", "")).PLANS["reference"]
+
+
+FOLDERS = sorted(ROOT.glob("figures/reference/0[2-8]_*"))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
+def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
+    plan = plan_of(folder)
+    assert not [*mismatches(folder, plan)]
+    changes = [{"steps": 301}, {"corpus": "other"}, {"size": plan["size"] | {"n_layers": 7}}, {"seeds": 6}]
+    if "source" in plan:
+        changes += [{"source": plan["source"] | {"batch_size": 5}}, {"source_seeds": 4}]
+    for change in changes:
+        assert [*mismatches(folder, plan | change)], f"a plan with {change} would pass too"

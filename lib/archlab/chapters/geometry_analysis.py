@@ -1,6 +1,7 @@
 """Notebook 04."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,24 +9,36 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, Chapter, by_seed, rates
+from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, by_seed, rates
+from archlab.chapters.replication import Replication
+from archlab.data.corpus import load_corpus
 from archlab.diagnostics.history import logged
 from archlab.diagnostics.leaks import influence
 from archlab.diagnostics.repetition import repetition
 from archlab.display import anatomy, charts
 from archlab.display.widgets import Explorer, SideBySide
 from archlab.ideas.curvature.analysis import graphs, plots
-from archlab.ideas.curvature.analysis.geometry import KINDS, curvature_edits, head_geometry, kind
+from archlab.ideas.curvature.analysis.geometry import FLAT_WITHIN, KINDS, curvature_edits, head_geometry, kind
 from archlab.models.generation import Sampling, sample
 from archlab.runs.run import Run, load_run
 from archlab.runs.train import build
 from archlab.studies.claims import Claim
 from archlab.studies.compare import compare
 from archlab.studies.study import Study
+from archlab.studies.sweeps import sweep
 
 STARTS = ["published", "zero", "positive", "negative"]
-_FULL = {"windows": 64, "fits": (5, 500), "sampled": 300, "claim_corpus": "wikitext-2"}
-_SOURCE_SCALE = "d=128, L=6, H=8 on WikiText-2 by GPT-2's tokens, 1 seed"
+_FULL = {"windows": 64, "fits": (5, 500), "sampled": 300, "source_seeds": 3}
+# The rate stays at its peak for most of the run, since any curvature stops moving when that falls to 0.
+_TEST = {"corpus": "wikitext-2", "tokenizer": "bpe", "d_model": 128, "n_layers": 6, "n_heads": 8, "hold": 0.7}
+_TOY = {"corpus": "embedded", "tokenizer": "char", "d_model": 32, "n_layers": 2, "n_heads": 4, "steps": 12}
+_SOURCE = {
+    "quick": _TEST | _TOY | {"max_seq_len": 32},
+    "reference": _TEST | {"vocab_size": 2048, "max_seq_len": 64, "steps": 1200, "score_tokens": 131072},
+    "large": _TEST | {"max_seq_len": 256, "batch_size": 32, "steps": 3000},
+}
+_READINGS = 24
+_SOURCE_SCALE = "d=128, L=6, H=8 on WikiText-2 by GPT-2's tokens, 3 epochs, 1 seed"
 
 
 def _claim(
@@ -39,8 +52,9 @@ def _polar(radius: Tensor, angle: Tensor) -> Tensor:
     return torch.stack([radius * angle.cos(), radius * angle.sin()], -1).reshape(-1, 2)
 
 
-class GeometryAnalysis(Chapter):
+class GeometryAnalysis(Replication):
     NOTEBOOK, READINGS = "04_geometry_analysis", 15
+    HEEDED = ("corpus", "tokenizer", "steps")
     SHAPE = "d={d_model}, L={n_layers}, H={n_heads}, T={max_seq_len}, {steps} steps"
     PLANS: ClassVar = {
         "quick": QUICK
@@ -49,10 +63,21 @@ class GeometryAnalysis(Chapter):
             "readings": 4,
             "size": {"d_model": 32, "n_heads": 4, "n_layers": 2, "max_seq_len": 32},
         }
-        | {"windows": 4, "fits": (1, 100), "sampled": 20, "claim_corpus": None},
-        "reference": REFERENCE | _FULL | {"steps": 300, "size": {"d_model": 64, "n_heads": 8, "n_layers": 2}},
-        "large": LARGE | _FULL | {"size": {"size": "base", "max_seq_len": 256, "batch_size": 32}},
+        | {"windows": 4, "fits": (1, 100), "sampled": 20, "source_seeds": 2, "source": _SOURCE["quick"]},
+        "reference": REFERENCE
+        | _FULL
+        | {"steps": 300, "size": {"d_model": 64, "n_heads": 8, "n_layers": 2}}
+        | {"source": _SOURCE["reference"]},
+        "large": LARGE
+        | _FULL
+        | {"size": {"size": "base", "max_seq_len": 256, "batch_size": 32}}
+        | {"source": _SOURCE["large"]},
     }
+
+    @cached_property
+    def source(self) -> dict[str, Any]:
+        found = super().source
+        return found | {"diagnostics_every": max(1, found["steps"] // _READINGS)}
 
     def explore_disc(self, distance: Callable[[Tensor, Tensor, float], Tensor]) -> Explorer:
         rings = _polar(torch.linspace(0.05, 2, 20)[:, None], torch.arange(48) * torch.pi / 24)
@@ -92,24 +117,42 @@ class GeometryAnalysis(Chapter):
         timed = compare(rated, baseline=study.baseline, equal="time", **self.budget | {"tune": False})  # type: ignore[arg-type]
         self.verdicts("equal_time", self.confirmed(timed), "the time of the twin's steps")
 
-    def show_paths(self, study: Study) -> None:
-        few, valid = self.few(study), self.data.valid.long()
-        runs = [{"curvature_start": start, "seed": seed} for start in STARTS for seed in few]
-        self.started = self.sweep(runs, variant="geometric", lr=rates(study)["geometric"])
-        self.table("starts", self.started[["curvature_start", "seed", "score"]])
-        length, count = (
-            min(study.settings["geometric"]["max_seq_len"], len(valid) - 1),
-            self.amounts["windows"],
-        )
-        windows = valid.unfold(0, length + 1, length)
+    def show_paths(self, curved: dict[str, Any]) -> None:
+        """The replicated runs of `geometric`, and one of that variant from each other start."""
+        size, count = self.source_size, self.amounts["windows"]
+        self.data = load_corpus(self.source["corpus"], size["tokenizer"], vocab_size=size["vocab_size"])
+        length = min(size["max_seq_len"], len(self.data.valid) - 1)
+        windows = self.data.valid.long().unfold(0, length + 1, length)
         windows = windows[:: max(1, len(windows) // count)][:count]
         self.ids, self.targets = windows[:, :-1], windows[:, 1:]
-        self.heads = pd.concat(
-            map(self._through_training, map(load_run, self.started.run_id)), ignore_index=True
-        )
+        others = [curved | {"curvature_start": start, "seed": self.source_seeds[0]} for start in STARTS[1:]]
+        others_ran = sweep(others, **self.source | self.where).assign(start=STARTS[1:])
+        runs = pd.concat([self.runs_of("geometric").assign(start="published"), others_ran])
+        self.every_run = pd.MultiIndex.from_frame(runs[["start", "seed"]])  # so that a diverged one counts
+        self.heads = pd.concat(map(self._through_training, map(load_run, runs.run_id)), ignore_index=True)
         self.heads["kind"] = kind(self.heads.curvature)
-        self.first = self.heads[self.heads.seed == few[0]]
-        self.result("paths", plots.paths, self.first, f"{self.scale(study)}, 1 seed")
+        self.first, self.one_seed = (
+            self.heads[self.heads.seed == self.source_seeds[0]],
+            f"{self.source_shape}, 1 seed",
+        )
+        self.seeded = f"{self.source_shape}, {len(self.source_seeds)} seeds"
+        self.counted = f"{self.seeded}; 1 for each start but the published one"
+        self.result("paths", plots.paths, self.first, self.one_seed)
+
+    def show_settling(self) -> None:
+        """Over the heads, the mean of κ and of its size, until the rate starts to fall and after."""
+        heads = self.heads.assign(curvature_size=self.heads.curvature.abs())
+        measures, self.held = ["curvature", "curvature_size"], self.source["hold"] * self.source["steps"]
+        table = heads.groupby(["start", "seed", "step"], sort=False)[measures].mean().reset_index()
+        caption = f"{self.counted}; the rate falls from step {self.held:.0f}"
+        self.result("settling", charts.lines, table, caption, x="step", y=measures, by="start")
+
+    def _drift(self) -> pd.Series:
+        """For each run, how far a head moved on average between the last two quarters at the full rate."""
+        quarter = np.ceil(4 * self.heads.step / self.held).rename("quarter")
+        means = self.heads.groupby([quarter, "start", "seed", "layer", "head"]).curvature.mean().unstack(0)
+        late = means.reindex(columns=[3, 4])
+        return (late[4] - late[3]).abs().groupby(["start", "seed"]).mean()
 
     def _through_training(self, run: Run) -> pd.DataFrame:
         """Every head, from the untrained model on."""
@@ -120,7 +163,7 @@ class GeometryAnalysis(Chapter):
         table = pd.concat([head_geometry(untrained, self.ids[:2]).assign(step=0)[later.columns], later])
         return table.assign(start=run.settings["curvature_start"], seed=run.settings["seed"])
 
-    def explore_map(self, study: Study) -> Explorer:
+    def explore_map(self) -> Explorer:
         def placed(table: pd.DataFrame, start: str, step: int) -> pd.DataFrame:
             cells = table[(table.start == start) & (table.step == step)]
             return anatomy.grids(
@@ -129,9 +172,9 @@ class GeometryAnalysis(Chapter):
 
         look: Any = {"x": "head", "y": "block", "value": "curvature κ", "limit": 2}
         last = pd.concat(
-            placed(self.first, x, self.settings["steps"]).assign(panel=f"{x} start") for x in STARTS
+            placed(self.first, x, self.source["steps"]).assign(panel=f"{x} start") for x in STARTS
         )
-        self.save("map", anatomy.heatmaps, last, f"{self.scale(study)}, 1 seed, last step", **look)
+        self.save("map", anatomy.heatmaps, last, f"{self.one_seed}, last step", **look)
         shown = self.reference("paths", self.first) if self.leads_with_reference else self.first
         steps = sorted(shown.step.unique().tolist())
         return Explorer(
@@ -140,18 +183,16 @@ class GeometryAnalysis(Chapter):
             step=(steps, steps[-1]),
         )
 
-    def show_census(self, study: Study) -> None:
-        ends = self.heads[self.heads.step.isin([0, self.settings["steps"]])]
+    def show_census(self) -> None:
+        ends = self.heads[self.heads.step.isin([0, self.source["steps"]])]
         counts = pd.crosstab([ends.start, ends.step, ends.seed], ends.kind).reindex(
             columns=KINDS, fill_value=0
         )
-        self.counts, self.counted = counts.loc[STARTS], f"{self.scale(study)}, seeds: {len(self.few(study))}"
+        self.counts = counts.loc[STARTS]
         self.result("census", plots.census, self.counts.reset_index(), self.counted)
 
     def show_edits(self) -> None:
-        curved = self.started[
-            (self.started.curvature_start == "published") & (self.started.status == "finished")
-        ]
+        curved = self.runs_of("geometric").query("status == 'finished'")
         models = {run.seed: load_run(run.run_id).model for run in curved.itertuples()}
         self.habits = pd.concat(head_geometry(x, self.ids).assign(seed=seed) for seed, x in models.items())
         edits = pd.concat(
@@ -160,7 +201,7 @@ class GeometryAnalysis(Chapter):
         kinds = self.habits[["seed", "layer", "head", "kind"]].astype({"layer": float, "head": float})
         edits = edits.merge(kinds, "left")
         edits["what"] = ("one " + edits.kind + " head").fillna("every head") + ", " + edits.edit
-        self.scored = f"{self.counted}; {self.targets.numel():,} validation tokens"
+        self.scored = f"{self.seeded}; {self.targets.numel():,} validation tokens"
         self.result(
             "edits", charts.points, edits.sort_values("what"), self.scored, x=["loss_change"], by="what"
         )
@@ -170,8 +211,8 @@ class GeometryAnalysis(Chapter):
         view = {"x": ["look_back", "entropy"], "by": "kind"}
         self.result("habits", charts.points, looks, f"{caption}; a measurement is one head", **view)
 
-    def show_causality(self, study: Study) -> None:
-        self.pair = {name: study.runs_of(name)[0] for name in ("geometric", "geometric-twin")}
+    def show_causality(self) -> None:
+        self.pair = {x: load_run(self.runs_of(x).run_id.iloc[0]) for x in ("geometric", "geometric-twin")}
         moves = influence(self.pair["geometric"].model, self.ids[0, :24], self.data.vocab_size)
         self.leak = moves[moves.position < moves.changed].change.max()
         assert self.leak == 0
@@ -181,12 +222,12 @@ class GeometryAnalysis(Chapter):
             "y": "position of the changed token",
             "value": "largest change",
         }
-        self.figure("causality", anatomy.heatmaps, table, f"{self.scale(study)}, 1 seed", **labels)
+        self.figure("causality", anatomy.heatmaps, table, self.one_seed, **labels)
 
     def prompt_both(self) -> SideBySide:
         return SideBySide(self.pair, self.data.decode(self.ids[0, :16]))
 
-    def show_repetition(self, study: Study) -> None:
+    def show_repetition(self) -> None:
         rows, count, valid = [], self.amounts["sampled"], self.data.valid
         for seed, start in enumerate(np.linspace(0, max(0, len(valid) - count - 8), 5, dtype=int)):
             rows.append({"source": "real text", **repetition(valid[start + 8 :][:count].tolist())})
@@ -197,43 +238,29 @@ class GeometryAnalysis(Chapter):
                     )
                     written = list(sample(run.model, valid[start : start + 8].tolist(), sampling))
                     rows.append({"source": f"{name}, {how}", **repetition(written)})
-        self.repeats, self.sampled = (
-            pd.DataFrame(rows),
-            f"{self.scale(study)}, 1 seed; 5 samples of {count} tokens",
-        )
+        self.repeats, self.sampled = pd.DataFrame(rows), f"{self.one_seed}; 5 samples of {count} tokens"
         self.result(
             "repetition", charts.points, self.repeats, self.sampled, x=[*self.repeats][1:], by="source"
         )
 
-    def on_the_claims_corpus(self, study: Study) -> Study:
-        if self.amounts["claim_corpus"]:
-            self.keeps_its_size("The study on WikiText-2", "steps")
-            three = {x: {"lr": rates(study)[x]} for x in ("geometric-twin", "geometric", "geometric-flat")}
-            changes = {"corpus": self.amounts["claim_corpus"], "tokenizer": "bpe", "tune": False}
-            study = self.confirmed(compare(three, **self.budget | changes))
-        self.numbers("by_bpe", study.table, ["variant", "mean", "difference", "ci_low", "ci_high", "verdict"])
-        return study
-
-    def assess(self, study: Study, on_words: Study) -> None:
+    def assess(self) -> None:
         shares = self.counts.div(self.counts.sum(axis=1), axis=0)
-        every_run = pd.MultiIndex.from_product(
-            [STARTS, self.few(study)]
-        )  # so that a diverged one counts, as NaN
-        last, first = (
-            shares.xs(step, level="step").reindex(every_run) for step in (self.settings["steps"], 0)
-        )
-        perplexity, loss = by_seed(on_words.runs, "perplexity"), by_seed(study.runs)
+        last, first = (shares.xs(x, level="step").reindex(self.every_run) for x in (self.source["steps"], 0))
+        perplexity, loss = by_seed(self.replicated, "perplexity"), by_seed(self.replicated)
         ratio, curved = perplexity.div(perplexity["geometric-twin"], axis=0), ["hyperbolic", "spherical"]
         lower = _claim(
             "Perplexity is 29% lower", "3,675 against 5,180", "over the twin's", "below", 0.71, "flat"
         )
-        rows = [lower.assess(ratio.geometric, ratio["geometric-flat"], self.tested(on_words))]
-        for start in STARTS:
-            test = f"share of the rarer curved kind, {start} start"
-            control = "before training" if start == "published" else None
-            even = _claim("Heads split half and half", "24 / 1 / 23", test, "above", 0.4, control)
-            before = first.loc[start, curved].min(axis=1) if control else ()
-            rows.append(even.assess(last.loc[start, curved].min(axis=1), before, self.counted))
+        rows = [self.judged(lower, ratio.geometric, ratio["geometric-flat"])]
+        split, rarer = ("Heads split half and half", "24 / 1 / 23"), last[curved].min(axis=1)
+        kept = _claim(
+            *split, "share of the rarer curved kind, published start", "above", 0.4, "before training"
+        )
+        reached = _claim(*split, "the same from the three other starts", "above", 0.4)
+        rows += [
+            self.judged(kept, rarer["published"], first.loc["published", curved].min(axis=1), self.seeded),
+            self.judged(reached, rarer[STARTS[1:]], scale=f"{self.one_seed} for each start"),
+        ]
         flat = _claim(
             "Few heads are flat", "under 2%", "their share, published start", "below", 0.02, "before training"
         )
@@ -241,14 +268,17 @@ class GeometryAnalysis(Chapter):
         varied = _claim(
             "Samples do not collapse", "no collapse", "share of the commonest token", "below", 0.5
         )
+        test = "a head's mean change in κ between the last two quarters at the full rate"
+        still = _claim("The curvatures have settled", "", test, "below", FLAT_WITHIN)
+        drift = self._drift().reindex(self.every_run)
         helps = _claim("Learned curvature beats none", "", "test loss minus geometric-flat's", "below", 0)
+        top_share = self.repeats.set_index("source").top_share["geometric, sampled"]
         rows += [
-            flat.assess(last.loc["published"].Euclidean, first.loc["published"].Euclidean, self.counted),
-            causal.assess(self.leak, scale=self.scale(study)),
-            varied.assess(
-                self.repeats.set_index("source").top_share["geometric, sampled"], scale=self.sampled
-            ),
-            helps.assess(loss.geometric - loss["geometric-flat"], scale=self.tested(study)),
+            self.judged(flat, last.loc["published"].Euclidean, first.loc["published"].Euclidean, self.seeded),
+            self.judged(causal, self.leak, scale=self.one_seed),
+            self.judged(varied, top_share, scale=self.sampled),
+            self.judged(still, drift, scale=self.counted),
+            self.judged(helps, loss.geometric - loss["geometric-flat"]),
         ]
         known = self.fits[self.fits.start == "from κ = 0"].set_index("graph").effective_curvature
         for graph, name, side in (("tree", "hyperbolic", "below"), ("ring", "spherical", "above")):

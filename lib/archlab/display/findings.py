@@ -18,7 +18,7 @@ its outcome. Brackets hold 95% intervals over seeds, and losses are in nats per 
 
 Each row gives the source's scale beside ours. We count a test as being at the source's scale when it has the
 source's corpus, and the depth and any width that the source states for it. Our vocabularies are smaller than
-GPT-2's, and our runs may read fewer tokens. An effect that we did not find may still be there in a larger run.
+GPT-2's, and our runs may read fewer tokens. An effect that we did not find may still show in a larger run.
 
 `archlab figures --profile reference --redraw` writes this page from the tables in `figures/reference/`.
 """
