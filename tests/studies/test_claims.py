@@ -1,11 +1,15 @@
 import math
 
+import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
 import archlab
 from archlab.display import page as page_module
-from archlab.studies.claims import Claim
+from archlab.display.findings import readable
+from archlab.studies.claims import Claim, lowers_loss
+from archlab.studies.statistics import judge
 
 HIGH, LOW, UNSURE = [2.0, 2.1, 2.2], [0.1, 0.2, 0.3], [0.0, 1.1, 2.2]
 
@@ -36,6 +40,37 @@ def test_outcomes(values, control, outcome, sign):
     assert claim.assess([sign * x for x in values], [sign * x for x in control or []])["outcome"] == outcome
 
 
+@pytest.mark.parametrize(
+    ("values", "control", "outcome"),
+    [
+        ([-0.001, 0.0, 0.002], [0.1] * 3, "does not hold at this scale"),
+        ([-0.011, -0.01, -0.009], [0.1] * 3, "holds"),
+        ([-0.02, -0.01, 0.0], [0.1] * 3, "inconclusive"),
+        ([-0.001, 0.0, 0.002, math.nan], [0.1] * 4, "inconclusive"),
+        ([-0.011, -0.01, -0.009], [-0.005, 0.0, 0.005], "inconclusive"),  # this control may do as much
+    ],
+)
+def test_a_gain_is_not_found_when_its_interval_holds_0_and_stays_inside_the_margin(values, control, outcome):
+    assert lowers_loss("s", "src", "t", "c").assess(values, control)["outcome"] == outcome
+
+
+def test_the_margin_settles_a_claim_only_where_a_study_says_equivalent():
+    claim, seen = lowers_loss("s", "src", "t"), set()
+    for differences in np.random.default_rng(0).normal(0, 0.012, (60, 4)):
+        scores = {"variant": [*"aaaabbbb"], "seed": [0, 1, 2, 3] * 2, "score": [0, 0, 0, 0, *differences]}
+        found, row = judge(pd.DataFrame(scores), "a").iloc[0], claim.assess(differences)
+        if found.ci_low < 0 < found.ci_high:
+            seen.add(
+                (found.verdict, row["outcome"], readable(pd.DataFrame([row])).outcome[0].partition(" (")[2])
+            )
+            again = claim.assess_interval(found.difference, found.ci_low, found.ci_high, 4, "")
+            assert again["outcome"] == row["outcome"]
+    assert seen == {
+        ("equivalent", "does not hold at this scale", "our runs put any effect under 0.02)"),
+        ("inconclusive", "inconclusive", ""),
+    }
+
+
 def test_the_interval_is_scipys():
     row = Claim("s", "src", "", "t", None, "above", 1).assess(UNSURE)
     assert (row["low"], row["high"]) == pytest.approx(stats.ttest_1samp(UNSURE, 1).confidence_interval())
@@ -57,5 +92,7 @@ def test_claims_stay_text_and_the_reference_is_labelled(tmp_path, monkeypatch):
 def test_mistakes():
     with pytest.raises(archlab.ArchlabError, match="'above' or 'below'"):
         Claim("s", "src", "", "t", None, "over", 1)
+    with pytest.raises(archlab.ArchlabError, match="margin=-1"):
+        Claim("s", "src", "", "t", None, "above", 1, margin=-1)
     with pytest.raises(archlab.ArchlabError, match="names no control"):
         Claim("s", "src", "", "t", None, "above", 1).assess(HIGH, LOW)

@@ -1,7 +1,6 @@
 """Notebook 04."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, by_seed, rates
 from archlab.chapters.replication import Replication
-from archlab.data.corpus import load_corpus
 from archlab.diagnostics.history import logged
 from archlab.diagnostics.leaks import influence
 from archlab.diagnostics.repetition import repetition
@@ -22,7 +20,7 @@ from archlab.ideas.curvature.analysis.geometry import FLAT_WITHIN, KINDS, curvat
 from archlab.models.generation import Sampling, sample
 from archlab.runs.run import Run, load_run
 from archlab.runs.train import build
-from archlab.studies.claims import Claim
+from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.compare import compare
 from archlab.studies.study import Study
 from archlab.studies.sweeps import sweep
@@ -37,7 +35,6 @@ _SOURCE = {
     "reference": _TEST | {"vocab_size": 2048, "max_seq_len": 64, "steps": 1200, "score_tokens": 131072},
     "large": _TEST | {"max_seq_len": 256, "batch_size": 32, "steps": 3000},
 }
-_READINGS = 24
 _SOURCE_SCALE = "d=128, L=6, H=8 on WikiText-2 by GPT-2's tokens, 3 epochs, 1 seed"
 
 
@@ -55,6 +52,7 @@ def _polar(radius: Tensor, angle: Tensor) -> Tensor:
 class GeometryAnalysis(Replication):
     NOTEBOOK, READINGS = "04_geometry_analysis", 15
     HEEDED = ("corpus", "tokenizer", "steps")
+    EVERY: ClassVar = {"diagnostics_every": 24}
     SHAPE = "d={d_model}, L={n_layers}, H={n_heads}, T={max_seq_len}, {steps} steps"
     PLANS: ClassVar = {
         "quick": QUICK
@@ -73,11 +71,6 @@ class GeometryAnalysis(Replication):
         | {"size": {"size": "base", "max_seq_len": 256, "batch_size": 32}}
         | {"source": _SOURCE["large"]},
     }
-
-    @cached_property
-    def source(self) -> dict[str, Any]:
-        found = super().source
-        return found | {"diagnostics_every": max(1, found["steps"] // _READINGS)}
 
     def explore_disc(self, distance: Callable[[Tensor, Tensor, float], Tensor]) -> Explorer:
         rings = _polar(torch.linspace(0.05, 2, 20)[:, None], torch.arange(48) * torch.pi / 24)
@@ -120,9 +113,8 @@ class GeometryAnalysis(Replication):
     def show_paths(self, curved: dict[str, Any]) -> None:
         """The replicated runs of `geometric`, and one of that variant from each other start."""
         size, count = self.source_size, self.amounts["windows"]
-        self.data = load_corpus(self.source["corpus"], size["tokenizer"], vocab_size=size["vocab_size"])
-        length = min(size["max_seq_len"], len(self.data.valid) - 1)
-        windows = self.data.valid.long().unfold(0, length + 1, length)
+        length = min(size["max_seq_len"], len(self.source_data.valid) - 1)
+        windows = self.source_data.valid.long().unfold(0, length + 1, length)
         windows = windows[:: max(1, len(windows) // count)][:count]
         self.ids, self.targets = windows[:, :-1], windows[:, 1:]
         others = [curved | {"curvature_start": start, "seed": self.source_seeds[0]} for start in STARTS[1:]]
@@ -157,7 +149,7 @@ class GeometryAnalysis(Replication):
     def _through_training(self, run: Run) -> pd.DataFrame:
         """Every head, from the untrained model on."""
         untrained = build(
-            "geometric", **{**run.settings, "vocab_size": self.data.vocab_size, "device": "cpu"}
+            "geometric", **{**run.settings, "vocab_size": self.source_data.vocab_size, "device": "cpu"}
         )
         later = logged(run.history, "curvature", "effective_curvature", "temperature", "clamped")
         table = pd.concat([head_geometry(untrained, self.ids[:2]).assign(step=0)[later.columns], later])
@@ -213,7 +205,7 @@ class GeometryAnalysis(Replication):
 
     def show_causality(self) -> None:
         self.pair = {x: load_run(self.runs_of(x).run_id.iloc[0]) for x in ("geometric", "geometric-twin")}
-        moves = influence(self.pair["geometric"].model, self.ids[0, :24], self.data.vocab_size)
+        moves = influence(self.pair["geometric"].model, self.ids[0, :24], self.source_data.vocab_size)
         self.leak = moves[moves.position < moves.changed].change.max()
         assert self.leak == 0
         table = anatomy.grids({"geometric": moves.pivot_table("change", "changed", "position")})
@@ -225,10 +217,10 @@ class GeometryAnalysis(Replication):
         self.figure("causality", anatomy.heatmaps, table, self.one_seed, **labels)
 
     def prompt_both(self) -> SideBySide:
-        return SideBySide(self.pair, self.data.decode(self.ids[0, :16]))
+        return SideBySide(self.pair, self.source_data.decode(self.ids[0, :16]))
 
     def show_repetition(self) -> None:
-        rows, count, valid = [], self.amounts["sampled"], self.data.valid
+        rows, count, valid = [], self.amounts["sampled"], self.source_data.valid
         for seed, start in enumerate(np.linspace(0, max(0, len(valid) - count - 8), 5, dtype=int)):
             rows.append({"source": "real text", **repetition(valid[start + 8 :][:count].tolist())})
             for how, temperature in {"sampled": 1.0, "greedy": 0.0}.items():
@@ -271,7 +263,7 @@ class GeometryAnalysis(Replication):
         test = "a head's mean change in κ between the last two quarters at the full rate"
         still = _claim("The curvatures have settled", "", test, "below", FLAT_WITHIN)
         drift = self._drift().reindex(self.every_run)
-        helps = _claim("Learned curvature beats none", "", "test loss minus geometric-flat's", "below", 0)
+        helps = lowers_loss("Learned curvature beats none", "archlab", "test loss minus geometric-flat's")
         top_share = self.repeats.set_index("source").top_share["geometric, sampled"]
         rows += [
             self.judged(flat, last.loc["published"].Euclidean, first.loc["published"].Euclidean, self.seeded),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from archlab.chapters.chapter import COSTS, Chapter
+from archlab.data.corpus import Corpus, load_corpus
 from archlab.display import plots
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim
@@ -24,12 +25,20 @@ class Replication(Chapter):
     """Its plans have `source`, which is that test's corpus and settings, and `source_seeds`."""
 
     HEEDED: ClassVar[tuple[str, ...]] = ()  # the notebook's parameters that change that test too
+    EVERY: ClassVar[dict[str, int]] = {}  # settings such as `eval_every`, and how often in a run each is due
 
     @cached_property
     def source(self) -> dict[str, Any]:
-        asked = {name: self.text if name == "corpus" else self.amounts[name] for name in self._heeded}
-        found: dict[str, Any] = self.amounts["source"] | asked
+        found: dict[str, Any] = dict(self.amounts["source"])
+        for name in self._heeded:
+            found |= self.resized if name == "size" else {name: self.budget[name]}
+        found |= {name: max(1, found["steps"] // times) for name, times in self.EVERY.items()}
         return found | ({"vocab_size": None} if found["tokenizer"] != "bpe" else {})
+
+    @cached_property
+    def source_data(self) -> Corpus:
+        size = self.source
+        return load_corpus(size["corpus"], size["tokenizer"], vocab_size=size.get("vocab_size"))
 
     @property
     def source_seeds(self) -> list[int]:

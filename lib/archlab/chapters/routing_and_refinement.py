@@ -28,7 +28,7 @@ from archlab.ideas.poh.modules import PoHConfig, PoHStack
 from archlab.models.cost import count_parameters
 from archlab.runs.parsers import parser_settings
 from archlab.runs.run import load_run
-from archlab.studies.claims import Claim
+from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 from archlab.studies.sweeps import sweep
@@ -38,18 +38,19 @@ from archlab.tasks.parsing.treebank import read_splits
 
 _PASSES, _PENALTIES, _MOST_WORDS = (1, 2, 3, 5), (0.0, 0.01, 0.1), 30
 _INNER = ["inner_loss", "attn_entropy_mean", "route_entropy_mean", "ms_forward"]
+_SOURCE, _SOURCE_SCALE = "Pointer-over-Heads", "d=512, H=8, 6 blocks"
 _FULL = {
     "treebank": "ud-english-ewt",
     "sorting": {"d_model": 64, "n_layers": 1, "steps": 200, "batch_size": 32},
 }
 
 
-def _claim(
-    statement: str, test: str, side: Any, threshold: float, control: Any = None, reported: str = ""
-) -> Claim:
-    return Claim(
-        statement, "Pointer-over-Heads", reported, test, control, side, threshold, "d=512, H=8, 6 blocks"
-    )
+def _claim(statement: str, test: str, side: Any, threshold: float, reported: str = "") -> Claim:
+    return Claim(statement, _SOURCE, reported, test, None, side, threshold, _SOURCE_SCALE)
+
+
+def _helps(statement: str, test: str, control: str) -> Claim:
+    return lowers_loss(statement, _SOURCE, test, control, _SOURCE_SCALE)
 
 
 class RoutingAndRefinement(Chapter):
@@ -267,12 +268,8 @@ class RoutingAndRefinement(Chapter):
 
     def assess(self, study: Study, sorting: Study) -> None:
         def helps(where: str, loss: pd.DataFrame, scale: str) -> list[dict[str, Any]]:
-            routing = _claim(
-                f"Routing helps {where}", "poh's loss minus the twin's", "below", 0, "uniform routing"
-            )
-            refining = _claim(
-                f"Refinement helps {where}", "poh-refine's loss minus poh's", "below", 0, "deeper"
-            )
+            routing = _helps(f"Routing helps {where}", "poh's loss minus the twin's", "uniform routing")
+            refining = _helps(f"Refinement helps {where}", "poh-refine's loss minus poh's", "deeper")
             return [
                 routing.assess(loss.poh - loss["poh-twin"], loss["poh-uniform"] - loss["poh-twin"], scale),
                 refining.assess(loss["poh-refine"] - loss.poh, loss.deeper - loss.poh, scale),
@@ -285,12 +282,10 @@ class RoutingAndRefinement(Chapter):
         light = _claim(
             "It adds under 1% of parameters", "percent over torch's encoder", "below", 1, reported="0.27%"
         )
-        alone = _claim(
-            "Passes help with no router", "poh-unrouted's loss minus the twin's", "below", 0, "deeper"
-        )
+        alone = _helps("Passes help with no router", "poh-unrouted's loss minus the twin's", "deeper")
         fading = _claim("Returns diminish", "gain of pass 2 minus that of pass 4 or 5", "above", 0)
         rows = [
-            light.assess(self.parity.percent_more[1], scale="d=512, H=8, 6 blocks", at_source_scale=True),
+            light.assess(self.parity.percent_more[1], scale=_SOURCE_SCALE, at_source_scale=True),
             *helps("on text", loss, tested),
             alone.assess(loss["poh-unrouted"] - loss["poh-twin"], loss.deeper - loss["poh-twin"], tested),
             *helps("in sorting", by_seed(sorting.runs), self.sorted_at),

@@ -45,7 +45,9 @@ def _outcome(row: Any) -> str:
     return str(row["outcome"])
 
 
-def _why_open(row: Any) -> str:
+def _why(row: Any) -> str:
+    if row["outcome"] == FAILS and row["low"] < row["threshold"] < row["high"]:
+        return f" (our runs put any effect under {row['margin']:g})"
     if row["outcome"] != INCONCLUSIVE:
         return ""
     if row["low"] <= row["threshold"] <= row["high"]:
@@ -92,7 +94,7 @@ def readable(claims: pd.DataFrame) -> pd.DataFrame:
             "control": f"{row['control']}: {figure(row, 'control_')}" if row["control"] else "",
             "source's scale": row["source_scale"],
             "our scale": row["scale"],
-            "outcome": _outcome(row) + _why_open(row),
+            "outcome": _outcome(row) + _why(row),
         }
         for row in _rows(claims)
     )

@@ -26,12 +26,15 @@ class Claim:
     side: Literal["above", "below"]
     threshold: float
     source_scale: str = ""  # at which its source tested it
+    margin: float = 0  # an interval that stays this close to the threshold rules out an effect that matters
 
     def __post_init__(self) -> None:
         if self.side not in ("above", "below"):
             raise ArchlabError(f"side={self.side!r}: should be 'above' or 'below'")
         if not isinstance(self.threshold, int | float) or not math.isfinite(self.threshold):
             raise ArchlabError(f"threshold={self.threshold!r}: should be a finite number")
+        if not isinstance(self.margin, int | float) or not 0 <= self.margin < math.inf:
+            raise ArchlabError(f"margin={self.margin!r}: should be a finite number, and at least 0")
 
     def assess(
         self,
@@ -59,13 +62,16 @@ class Claim:
         for prefix, sample in (("", ours), ("control_", theirs)):
             mean, _, half = interval(sample[np.isfinite(sample)], level)
             row |= {f"{prefix}measured": mean, f"{prefix}low": mean - half, f"{prefix}high": mean + half}
+        if np.isfinite(ours).all() and self._negligible(row["low"], row["high"]):
+            outcome = FAILS
         counts = {"seeds": len(ours), "diverged": int((~np.isfinite(ours)).sum())}
         return row | counts | {"scale": scale, "at_source_scale": at_source_scale, "outcome": outcome}
 
     def assess_interval(self, mean: float, low: float, high: float, runs: int, scale: str) -> dict[str, Any]:
         """The same row from a study's own interval, where its runs are not paired by seed."""
         ends = [self.assess([end])["outcome"] for end in (low, high)]
-        outcome = ends[0] if ends[0] == ends[1] and math.isfinite(low) else INCONCLUSIVE
+        unsure = FAILS if self._negligible(low, high) else INCONCLUSIVE
+        outcome = ends[0] if ends[0] == ends[1] and math.isfinite(low) else unsure
         found = {"measured": mean, "low": low, "high": high, "seeds": int(runs), "outcome": outcome}
         return self.assess(scale=scale) | found
 
@@ -80,6 +86,17 @@ class Claim:
         if lead + half <= 0:
             return False
         return True if lead - half > 0 and len(finite) == len(values) else None
+
+    def _negligible(self, low: float, high: float) -> bool:
+        """Whether this interval holds the threshold, and nothing as far from it as the margin."""
+        return self.threshold - self.margin < low <= self.threshold <= high < self.threshold + self.margin
+
+
+def lowers_loss(
+    statement: str, source: str, test: str, control: str | None = None, source_scale: str = ""
+) -> Claim:
+    """That a difference of losses is below 0. Its margin is the one at which a study says `equivalent`."""
+    return Claim(statement, source, "", test, control, "below", 0, source_scale, Rule().margin)
 
 
 def _numbers(values: Any) -> np.ndarray:
