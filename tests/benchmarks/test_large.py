@@ -19,6 +19,8 @@ def test_every_notebook_and_built_in_variant_is_planned_with_valid_settings():
     assert {variant for _, variant, _ in plans} >= VARIANTS.keys()
     widths = {(notebook, resolve(variant, settings).d_model) for notebook, variant, settings in plans}
     assert {("04", 768), ("06", 512), ("07", 256), ("09", 384)} <= widths  # the published ones, and gpu's
+    depths = {(notebook, resolve(variant, settings).n_layers) for notebook, variant, settings in plans}
+    assert {("02", 2), ("03", 2)} <= depths and ("04", 128) in widths  # the sources' own tests
 
 
 def test_a_dry_run_trains_the_whole_model_and_tries_a_shared_one_once(text):

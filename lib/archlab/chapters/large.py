@@ -47,6 +47,14 @@ def planned() -> Iterator[Planned]:
     }.items():
         settings = chapter("large").settings
         yield from ((chapter.NOTEBOOK[:2], variant, settings) for variant in variants)
+    # Notebook 07's published test is not here, since `reference` runs it at the same size.
+    for replication, variants in {
+        GradientQuality: _family("FAVOR+ and feedback"),
+        AttentionSimilarity: estimated,
+        GeometryAnalysis: _family("curvature"),
+    }.items():
+        settings = {name: x for name, x in replication("large").source.items() if name != "corpus"}
+        yield from ((replication.NOTEBOOK[:2], variant, settings) for variant in variants)
     known = dict.fromkeys(name for row in RESULTS for name in (row.control, row.variant))
     for notebook, names in {"02": ["dfa-fitted"], "03": _family("linear attention"), "09": known}.items():
         yield from ((notebook, variant, {"protocol": "gpu"}) for variant in names)
