@@ -1,5 +1,6 @@
 """Notebook 02."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -203,11 +204,8 @@ class GradientQuality(Replication):
         places = rows.groupby([name for name in ("seed", "layer", "head") if name in rows])[measure].mean()
         return places.groupby("seed").max().reindex(runs.seed)
 
-    def _peaks(self, depth: int) -> pd.Series:
-        specs: Any = {"A0": {"variant": "favor-twin"}, "A2": {"variant": "favor-ortho"}}
-        specs |= {"A5": {"variant": "okadfa-hybrid"}, "checkpointed": specs["A2"] | _CHECKPOINTED}
-        size: Any = self.source | {"n_layers": depth}
-        return pd.Series({name: training_memory(**spec, **size) for name, spec in specs.items()})
+    def _peak(self, variant: str, **changes: Any) -> float:
+        return training_memory(variant=variant, **self.source | changes)
 
     def assess(self) -> None:
         steps, rows = self.source_size["steps"], []
@@ -235,12 +233,12 @@ class GradientQuality(Replication):
             self.judged(good, perplexity[_A5], perplexity.shallow),
         ]
         shape = "d={d_model}, T={max_seq_len}, batch {batch_size}, {precision} on {device}"
-        for depth, over in {2: "A0", 6: "A2"}.items():
-            peaks, control = self._peaks(depth), "checkpointed backprop"
+        for depth, over, variant in ((2, "A0", "favor-twin"), (6, "A2", "favor-ortho")):
+            peak, control = partial(self._peak, n_layers=depth), "checkpointed backprop"
             saves = _claim(
                 f"A5 saves memory at {depth} layers", "< 80%", f"its peak over {over}'s", 0.8, control
             )
-            ratios = peaks / peaks[over]
+            ratios = np.array([peak("okadfa-hybrid"), peak("favor-ortho", **_CHECKPOINTED)]) / peak(variant)
             # Memory turns on the width and the length, which the source does not state for this test.
-            rows.append(saves.assess(ratios.A5, ratios.checkpointed, shape.format(**self.source_size)))
+            rows.append(saves.assess(ratios[0], ratios[1], shape.format(**self.source_size)))
         self.claims(rows)
