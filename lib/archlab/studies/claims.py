@@ -96,7 +96,7 @@ def lowers_loss(
     statement: str, source: str, test: str, control: str | None = None, source_scale: str = ""
 ) -> Claim:
     """That a difference of losses is below 0. Its margin is the one at which a study says `equivalent`."""
-    return Claim(statement, source, "", test, control, "below", 0, source_scale, Rule().margin)
+    return Claim(statement, source, "", test, control, "below", 0, source_scale, Rule.read({}).margin)
 
 
 def _numbers(values: Any) -> np.ndarray:
