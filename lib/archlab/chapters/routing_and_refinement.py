@@ -42,6 +42,7 @@ _SOURCE, _SOURCE_SCALE = "Pointer-over-Heads", "d=512, H=8, 6 blocks"
 _FULL = {
     "treebank": "ud-english-ewt",
     "sorting": {"d_model": 64, "n_layers": 1, "steps": 200, "batch_size": 32},
+    "sorting_seeds": 20,  # its differences are small beside the spread between seeds
 }
 
 
@@ -64,6 +65,7 @@ class RoutingAndRefinement(Chapter):
             "size": {"d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": 24},
         }
         | {"sorting": {"d_model": 32, "n_layers": 1, "steps": 6, "sort_items": 6}, "treebank": "generated"}
+        | {"sorting_seeds": 2}
         | {"parser": {"epochs": 1, "steps": 30, "d_model": 32, "n_layers": 1, "batch_size": 4}},
         "reference": REFERENCE
         | _FULL
@@ -193,7 +195,7 @@ class RoutingAndRefinement(Chapter):
         return {**self.how, "audit": False, "task": "sort", **self.amounts["sorting"]}
 
     def show_sorting(self, explored: Study) -> Study:
-        study: Study = self.confirmed(explored, max(2, self.amounts["few_seeds"]))
+        study: Study = self.confirmed(explored, self.amounts["sorting_seeds"])
         shape = "sorting {sort_items} items, d={d_model}, L={n_layers}, {steps} steps"
         self.sorted_at = f"{shape.format(**study.settings[study.baseline])}, {self.sample(study)}"
         measures = ["score", "kendall_tau", "exact_match"]
