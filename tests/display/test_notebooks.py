@@ -85,8 +85,8 @@ def test_a_leak_in_the_examples_helper_stops_notebook_08_with_its_line_and_pictu
 
 
 STATED = {
-    "corpus": r"([\w-]+) by (?:char|bpe|word)",
-    "tokenizer": r" by (char|bpe|word)",
+    "corpus": r"([\w-]+) by (?:char|byte|bpe|word)",
+    "tokenizer": r" by (char|byte|bpe|word)",
     "d_model": r"\bd=(\d+)",
     "n_layers": r"\bL=(\d+)",
     "n_heads": r"\bH=(\d+)",
@@ -124,10 +124,8 @@ def mismatches(folder, plan):
             trained = "d_model" in stated and stated.keys() & {"corpus", "steps"}
             if trained and not any(stated.items() <= size.items() for size in sizes):
                 yield name
-        if (fresh := re.search(r"(\d+) fresh seeds", scale)) and int(fresh[1]) not in (
-            plan["seeds"],
-            plan["few_seeds"],
-        ):
+        counts = ["sorting_seeds"] if scale.startswith("sorting") else ["seeds", "few_seeds"]
+        if (fresh := re.search(r"(\d+) fresh seeds", scale)) and int(fresh[1]) not in map(plan.get, counts):
             yield name
     if "source" in plan and tables["source_scores"].seed.nunique() != plan["source_seeds"]:
         yield "source_scores"
@@ -152,5 +150,6 @@ def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
     changes = [{"steps": 301}, {"corpus": "other"}, {"size": plan["size"] | {"n_layers": 7}}, {"seeds": 6}]
     if "source" in plan:
         changes += [{"source": plan["source"] | {"batch_size": 5}}, {"source_seeds": 4}]
+    changes += [{"sorting_seeds": 19}] * ("sorting_seeds" in plan)
     for change in changes:
         assert [*mismatches(folder, plan | change)], f"a plan with {change} would pass too"

@@ -130,5 +130,5 @@ def test_the_large_profile_of_depth_as_time_on_small_files_of_wikitexts_format(t
     carries = pd.read_csv(folder / "claims.csv").iloc[-1]
     assert "WikiText-103" in carries.statement and carries.scale.startswith("wikitext-103 by bpe")
     loss = pd.read_csv(folder / "equal_shape.csv").set_index("variant")["mean"]
-    assert carries.measured == pytest.approx(100 * (1 - loss["time-indexed"] / loss["baseline"]), abs=0.05)
+    assert carries.measured == pytest.approx(loss["time-indexed"] - loss["baseline"], abs=1e-4)
     assert carries.outcome != "not run"

@@ -66,7 +66,7 @@ def test_the_margin_settles_a_claim_only_where_a_study_says_equivalent():
             again = claim.assess_interval(found.difference, found.ci_low, found.ci_high, 4, "")
             assert again["outcome"] == row["outcome"]
     assert seen == {
-        ("equivalent", "does not hold at this scale", "our runs put any effect under 0.02)"),
+        ("equivalent", "does not hold at this scale", "any effect is under 0.02, in the test's units)"),
         ("inconclusive", "inconclusive", ""),
     }
 

@@ -1,48 +1,42 @@
 """Notebook 07."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 
-from archlab.chapters.chapter import COSTS, LARGE, QUICK, REFERENCE, Chapter, by_seed, rates
+from archlab.chapters.chapter import COSTS, LARGE, QUICK, REFERENCE, by_seed, rates
+from archlab.chapters.replication import Replication
 from archlab.display import charts, sentences
 from archlab.display.widgets import Explorer
 from archlab.ideas.depth_as_time.analysis import dynamics
+from archlab.ideas.depth_as_time.analysis.published import at_equal_time, curves, forms, published
 from archlab.models.config import ModelConfig
 from archlab.models.cost import count_parameters
 from archlab.models.language_model import LanguageModel
 from archlab.runs.run import load_run
-from archlab.studies.claims import Claim
+from archlab.studies.budgets import equal_parameters
+from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.study import Study
+from archlab.studies.sweeps import read_jobs, sweep
 
-_PUBLISHED = {
-    "d_model": 256,
-    "norm": "layer",
-    "positions": "none",
-    "attention_bias": False,
-    "tie_embeddings": False,
-}
-_SCHEMES: dict[str, dict[str, Any]] = {
-    "unshared": {},
-    "tied": {"depth": "tied", "d_ff": 256},
-    "time-indexed": {"depth": "gated", "d_ff": 256},
-    "time-indexed-ssm": {"depth": "gated", "feed_forward": "ssm"},
-    "neural-ode": {"depth": "ode"},
-}
-_SOURCE_SCALE, _SAVED = "d=256, L=6, 1,000 steps on WikiText-2 by char, 5 seeds", "percent of loss saved"
+_TEST = {"corpus": "wikitext-2", "tokenizer": "byte", "d_model": 256, "n_heads": 4, "n_layers": 6}
+_TEST |= {"max_seq_len": 128, "batch_size": 8, "steps": 1000, "score_tokens": 65536, "eval_tokens": 8192}
+_TOY = {"corpus": "embedded", "d_model": 24, "n_heads": 2, "n_layers": 2, "max_seq_len": 16, "steps": 4}
+_TOY |= {"score_tokens": 2048, "eval_tokens": 256}
+_NARROW, _PLACED = "unshared, equal parameters", "time-indexed, with positions"
+_SOURCE, _SOURCE_SCALE = "qkvflow", "d=256, L=6, 1,000 steps on WikiText-2 by char, 5 seeds"
+_MARGIN = 0.9  # the usual 0.02 nats, as a percent of the published loss
 
 
-def _claim(
-    statement: str, reported: str, test: str, threshold: float = 0, control: str | None = None
-) -> Claim:
-    return Claim(statement, "qkvflow", reported, test, control, "above", threshold, _SOURCE_SCALE)
+def _saves(statement: str, reported: str, how: str, control: Any = "tied", margin: float = _MARGIN) -> Claim:
+    test = f"percent of loss saved {how}"
+    return Claim(statement, _SOURCE, reported, test, control, "above", 0, _SOURCE_SCALE, margin)
 
 
-def _gain(study: Study, name: str, over: str = "baseline") -> pd.Series:
-    loss = by_seed(study.runs)
+def _gain(loss: pd.DataFrame, name: str, over: str = "unshared") -> pd.Series:
     return 100 * (1 - loss[name] / loss[over])
 
 
@@ -54,35 +48,66 @@ def matched(table: pd.DataFrame) -> str:
     return f"the others' widths give {ratios.min():.2f} to {ratios.max():.2f} times baseline's parameters"
 
 
-class DepthAsTime(Chapter):
-    NOTEBOOK = "07_depth_as_time"
+class DepthAsTime(Replication):
+    NOTEBOOK, HEEDED = "07_depth_as_time", ("corpus", "tokenizer", "steps", "size")
+    EVERY: ClassVar = {"eval_every": 10}
     PLANS: ClassVar = {
         "quick": QUICK
         | {
             "steps": 10,
             "size": {"d_model": 24, "n_heads": 2, "n_layers": 3, "max_seq_len": 16},
             "lenses": {},
-        },
+        }
+        | {"source": _TEST | _TOY, "source_seeds": 2},
         "reference": REFERENCE
         | {"corpus": "wikitext-2", "steps": 300, "size": {"d_model": 128, "n_layers": 4}}
-        | {"lenses": {"d_model": 64}},
+        | {"lenses": {"d_model": 64}, "source": _TEST, "source_seeds": 5},
         "large": LARGE
         | {"size": {"d_model": 256, "n_layers": 6, "max_seq_len": 256, "batch_size": 32}}
-        | {"lenses": {"d_model": 64}},
+        | {"lenses": {"d_model": 64}, "source": _TEST, "source_seeds": 5},
     }
 
     def show_parameters(self) -> None:
         with torch.device("meta"):  # shapes only
             counts = pd.DataFrame(
                 (name, depth, count_parameters(LanguageModel(config, 256)))
-                for name, own in _SCHEMES.items()
+                for name, own in forms(256).items()
+                if name != "time-constant"  # which has time-indexed's count
                 for depth in (1, 2, 6, 12, 24)
-                for config in [ModelConfig.read(_PUBLISHED | own | {"n_layers": depth})]
+                for config in [ModelConfig.read(own | {"n_layers": depth})]
             ).set_axis(["variant", "n_layers", "parameters"], axis=1)
         self.six = counts[counts.n_layers == 6].set_index("variant").parameters
         assert self.six["time-indexed"] == 715_840  # the published count
         view = {"x": "n_layers", "y": "parameters", "by": "variant", "log": ["n_layers", "parameters"]}
         self.figure("parameters", charts.lines, counts, "the published forms: V=256, d=256, H=4", **view)
+
+    def show_published_test(self) -> None:
+        variants, size = published(self.source["d_model"]), dict(self.source)
+        pair = ["time-indexed", "unshared"]
+        jobs = dict(zip(pair, read_jobs([variants[x] for x in pair], size.pop("corpus"), size), strict=True))
+        width = equal_parameters(jobs, "time-indexed")["unshared"].settings.d_model
+        variants[_NARROW] = variants["unshared"] | {"d_model": width}
+        variants[_PLACED] = variants["time-indexed"] | {"positions": "rotary"}
+        self.replicate(variants)
+
+    def show_published_curves(self) -> None:
+        self.curves = curves(self.replicated[self.replicated.variant != _PLACED])
+        caption = f"{self.at_source}; bands: range over seeds"
+        view = {"x": "seconds", "y": "loss", "by": "variant", "log": ["seconds"]}
+        self.result("source_curves", charts.lines, self.curves, caption, **view)
+
+    def show_our_recipe(self) -> None:
+        """At the size of the published test, with two seeds. Neither recipe's rate is tuned."""
+        seeds = self.source_seeds[:2]
+        specs = [{"variant": name, "seed": seed} for seed in seeds for name in ("baseline", "time-indexed")]
+        self.ours = sweep(specs, **self.source | self.where)
+        self.ours_at = f"{self.source_shape}, {len(seeds)} seeds, validation"
+        theirs = self.runs_of("unshared", "time-indexed")
+        table = pd.concat(
+            runs.assign(variant=runs.variant.replace("baseline", "unshared") + f", {whose} recipe")
+            for whose, runs in {"published": theirs[theirs.seed.isin(seeds)], "our": self.ours}.items()
+        )[["variant", "seed", "lr", "score", *COSTS[:2]]]
+        self.result("source_recipes", charts.points, table, self.ours_at, x=["score"], by="variant")
 
     def show_equal_parameters(self, study: Study) -> None:
         self.verdicts("equal_parameters", study, matched(study.table))
@@ -168,34 +193,47 @@ class DepthAsTime(Chapter):
         caption = f"{self.small}, validation; trained with {depth} steps"
         self.result("steps", charts.lines, table, caption, x="n_steps", y="loss", by="model", across="stage")
 
-    def assess(self, budgets: Mapping[str, Study]) -> None:
-        study, ratio, rows = budgets["equal shape"], self.six["neural-ode"] / self.six["time-indexed"], []
-        tested, indexed = self.tested(study), "time-indexed"
+    def assess(self, study: Study) -> None:
+        ratio, rows = self.six["neural-ode"] / self.six["time-indexed"], []
         for whose, times in {"six generators'": 6 * ratio, "Tong et al.'s model's": ratio}.items():
-            fewer = _claim("430 times fewer parameters", "430", f"{whose} over time-indexed's", 430)
+            test, statement = f"{whose} over time-indexed's", "430 times fewer parameters"
+            fewer = Claim(statement, _SOURCE, "430", test, None, "above", 430, _SOURCE_SCALE)
             rows.append(fewer.assess(times, scale="the published forms", at_source_scale=True))
-        for name, found in budgets.items():
-            beats = _claim(
-                "time-indexed beats an unshared model",
-                "2.231 against 2.367",
-                f"{_SAVED} at {name}",
-                0,
-                "tied",
-            )
-            rows.append(beats.assess(_gain(found, indexed), _gain(found, "tied"), tested))
-        tong = _claim("time-indexed beats Tong et al.'s model", "2.231 against 2.336", _SAVED, 0, "tied")
-        ssm = _claim("The state-space form is best", "2.147 against 2.231", f"{_SAVED} against time-indexed")
-        constant = _claim("Constant gates beat an unshared model", "4.92%", _SAVED, 0, "tied")
-        time = _claim("Time adds to constant gates", "0.55%", _SAVED)
-        carries = _claim("The gain carries to WikiText-103", "", f"{_SAVED} against unshared", 0, "tied")
-        on_103 = (self.profile, study.corpus) == ("large", "wikitext-103")
-        rows += [
-            tong.assess(_gain(study, indexed, "neural-ode"), _gain(study, "tied", "neural-ode"), tested),
-            ssm.assess(_gain(study, "time-indexed-ssm", indexed), scale=tested),
-            constant.assess(_gain(study, "time-constant"), _gain(study, "tied"), tested),
-            time.assess(_gain(study, indexed, "time-constant"), scale=tested),
-            carries.assess(_gain(study, indexed), _gain(study, "tied"), tested)
-            if on_103
-            else carries.assess(),
-        ]
-        self.claims(rows)
+        self.claims([*rows, *self._against_unshared(), *self._among_forms(), self._on_wikitext_103(study)])
+
+    def _against_unshared(self) -> Iterator[dict[str, Any]]:
+        loss, pair = by_seed(self.replicated), ("time-indexed", "tied")
+        beats = "time-indexed beats a standard transformer", "2.231 against 2.367, for its six generators"
+        over = "over unshared"
+        for budget, gains in {
+            "width and depth": [_gain(loss, name) for name in pair],
+            "parameters": [_gain(loss, name, _NARROW) for name in pair],
+            "time": [_gain(at_equal_time(self.curves, [x, "unshared"]).reindex(loss.index), x) for x in pair],
+        }.items():
+            yield self.judged(_saves(*beats, f"{over}, at equal {budget}"), *gains)
+        modern = _saves(*beats, "over baseline, both with our recipe", None)
+        yield self.judged(modern, _gain(by_seed(self.ours), pair[0], "baseline"), scale=self.ours_at)
+        constant = _saves("Constant gates beat a standard transformer", "4.92%, over six generators", over)
+        yield self.judged(constant, _gain(loss, "time-constant"), _gain(loss, "tied"))
+
+    def _among_forms(self) -> Iterator[dict[str, Any]]:
+        loss, indexed = by_seed(self.replicated), "time-indexed"
+        tong = _saves("time-indexed beats Tong et al.'s model", "2.231 against 2.336", "over neural-ode")
+        yield self.judged(tong, _gain(loss, indexed, "neural-ode"), _gain(loss, "tied", "neural-ode"))
+        best, ssm = ("The state-space form is best", "2.147 against 2.231"), "time-indexed-ssm"
+        rival = loss[[indexed, "neural-ode", "unshared"]].mean().fillna(np.inf).idxmin()
+        for over, how in {rival: "the best other published form", _PLACED: _PLACED}.items():
+            yield self.judged(_saves(*best, f"over {how}", None), _gain(loss, ssm, over))
+        # The published gain is less than the usual margin, so it is the margin.
+        time = _saves("Time adds to constant gates", "0.55%", "over time-constant", None, margin=0.55)
+        yield self.judged(time, _gain(loss, indexed, "time-constant"))
+
+    def _on_wikitext_103(self, study: Study) -> dict[str, Any]:
+        test = "time-indexed's loss minus baseline's"
+        carries = lowers_loss("The gain carries to WikiText-103", _SOURCE, test, "tied", _SOURCE_SCALE)
+        if (self.profile, study.corpus) != ("large", "wikitext-103"):
+            return carries.assess()
+        loss = by_seed(study.runs)
+        return carries.assess(
+            loss["time-indexed"] - loss.baseline, loss.tied - loss.baseline, self.tested(study)
+        )
