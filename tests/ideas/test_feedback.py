@@ -110,6 +110,21 @@ def test_the_head_and_the_top_blocks_learn_exactly(rule, top):
         assert torch.allclose(found[name], true[name], atol=1e-6) == name.startswith(exact), name
 
 
+@pytest.mark.parametrize("kind", ["random", "identity", "fitted"])
+def test_a_joined_embedding_learns_through_the_first_block_and_no_block_changes(kind):
+    model, ids, targets = setup()
+    how = {"learning_rule": "hybrid", "feedback": kind}
+    apart, _ = gradients(model, ids, targets, **how)
+    found, matrices = gradients(model, ids, targets, join_embedding=True, **how)
+    _, delta = forward(model, ids, targets, "features")
+    error = delta if kind == "identity" else delta @ matrices["blocks.0"].T
+    output = model.stack.blocks[0](model.embed(ids), Mask(True))
+    (wanted,) = torch.autograd.grad(output, model.embedding.weight, error)
+    torch.testing.assert_close(found.pop("embedding.weight"), wanted)
+    assert not torch.allclose(apart.pop("embedding.weight"), wanted) and "embedding" not in matrices
+    torch.testing.assert_close(found, apart)
+
+
 def test_shallow_teaches_only_the_top_block_and_head():
     model, ids, targets = setup()
     found, matrices = gradients(
@@ -140,11 +155,12 @@ def test_random_matrices_have_the_published_spread():
     assert not torch.equal(matrices["blocks.0"], matrices["blocks.1"])
 
 
-def test_a_refit_is_a_backprop_step_that_finds_the_least_squares_map(monkeypatch):
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_refit_is_a_backprop_step_that_finds_the_least_squares_map(monkeypatch, joined):
     monkeypatch.setattr(feedback, "_RIDGE", 1e-12)
     model, ids, targets = setup("dfa-fitted")
     true, _ = gradients(model, ids, targets)
-    rule = make_rule(model, None, resolve("dfa-fitted", SHAPE | {"device": "cpu"}))
+    rule = make_rule(model, None, resolve("dfa-fitted", SHAPE | {"device": "cpu", "join_embedding": joined}))
     rule.backward(model, (ids, targets), step=20)
     torch.testing.assert_close({name: weight.grad for name, weight in model.named_parameters()}, true)
     outputs = []
@@ -219,6 +235,8 @@ def test_features_are_redrawn_by_step_saved_and_left_alone_in_eval(text):
     [
         ("okadfa", {"feedback": "identity"}, "residual path"),
         ("okadfa-hybrid", {"feedback": "fitted"}, "as wide as the model"),
+        ("okadfa", {"join_embedding": True}, "needs learning_rule='hybrid'"),
+        ("dfa-fitted", {"join_embedding": True, "feedback": "none"}, "other than 'none'"),
         ("okadfa", {"norm_position": "post"}, "post-norm"),
         ("okadfa", {"backprop_blocks": 5}, "more than n_layers"),
         ("favor", {"attention_dropout": 0.1}, "never forms"),

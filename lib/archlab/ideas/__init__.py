@@ -4,7 +4,7 @@
 IDEAS = {
     "favor": "691eeab4c5fb436d",
     "linear_attention": "868b066d29fb6a79",
-    "feedback": "b4763313efd1622e",
+    "feedback": "50bcb3ee8e5fcdd7",
     "orthogonality": "5c9adda50579140a",
     "curvature": "47aac34730eb8d20",
     "poh": "084779e3fce93909",

@@ -17,6 +17,9 @@ class FeedbackTraining(TrainingConfig):
         "features", description="Where δ is taken: at the last block's output, or at the logits."
     )
     backprop_blocks: int = Field(0, ge=0, description="Top blocks that get true errors, not feedback.")
+    join_embedding: bool = Field(
+        False, description="The embedding learns by backprop through the first block, and has no B."
+    )
     refit_every: int = Field(20, ge=1, description="Steps between the backprop steps that refit B.")
 
     @property
@@ -33,6 +36,11 @@ class FeedbackTraining(TrainingConfig):
         if self.learning_rule == "pure" and self.norm_position == "post":
             raise ValueError(
                 "a post-norm feeds the next block, which pure feedback cuts off; use pre or hybrid"
+            )
+        if self.join_embedding and (self.learning_rule == "pure" or self.feedback == "none"):
+            raise ValueError(
+                "join_embedding passes the first block's feedback on to the embedding, so it needs "
+                "learning_rule='hybrid' and a feedback other than 'none'"
             )
         if self.feedback in ("identity", "fitted") and self.learning_rule == "pure":
             raise ValueError(
@@ -81,7 +89,8 @@ IDEA = Idea(
     choices={"learning_rule": ["checkpointed", "hybrid", "pure"]},
     only_with={
         **dict.fromkeys(
-            ("feedback", "feedback_source", "backprop_blocks"), ("learning_rule", ["hybrid", "pure"])
+            ("feedback", "feedback_source", "backprop_blocks", "join_embedding"),
+            ("learning_rule", ["hybrid", "pure"]),
         ),
         "refit_every": ("feedback", ["fitted"]),
     },

@@ -44,7 +44,9 @@ class Blockwise(Rule):
         checkpointed = settings.learning_rule == "checkpointed"
         self._first_exact = 0 if checkpointed else len(self._names) - settings.backprop_blocks
         self._pure, self._silent = settings.learning_rule == "pure", settings.feedback == "none"
-        widths = dict.fromkeys(self._names[: self._first_exact], settings.d_model)
+        widths = dict.fromkeys(
+            self._names[int(settings.join_embedding) : self._first_exact], settings.d_model
+        )
         if self._pure:
             widths = {"embedding": settings.d_model} | {
                 f"{name}.{layer}": block.get_submodule(layer).out_features
@@ -76,11 +78,13 @@ class Blockwise(Rule):
             with torch.no_grad(), self._computing():
                 error = self._feedback.errors_from_logits(features, model.head.weight, targets, parts)
         del features, top
+        # These take their error from the stage above them.
+        chained = {*range(first_exact, len(stages))} | ({0} if settings.join_embedding else set())
         for index in reversed(range(first_exact if self._silent else 0, len(stages))):
-            name, exact, x = self._names[index], index >= first_exact, inputs.pop()
+            name, exact, x = self._names[index], index in chained, inputs.pop()
             if refit and name in self.matrices:
                 self._feedback.fit(name, delta, true_error)
-            x.requires_grad_(index > first_exact)
+            x.requires_grad_(index - 1 in chained)
             apart = self._pure and index and not exact
             with (
                 replays[index](),  # the same dropout as the first time
