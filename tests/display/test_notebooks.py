@@ -94,6 +94,19 @@ STATED = {
     "batch_size": r", batch (\d+)",
     "steps": r", (\d+) steps",
 }
+# The tables whose number of seeds each of a plan's keys decides.
+SEEDED = {
+    "source_seeds": ["source_scores"],
+    "recipe_seeds": ["source_recipes"],
+    "sorting_seeds": ["sorting"],
+    "standard_seeds": ["standard", "standard_scores", "standard_halting"],
+    "routing_seeds": ["standard_routing_scores"],
+    "standard_sorting_seeds": ["standard_sorting"],
+}
+
+
+def stated_size(scale):
+    return {key: found[1] for key, pattern in STATED.items() if (found := re.search(pattern, scale))}
 
 
 def planned_sizes(plan):
@@ -120,15 +133,18 @@ def mismatches(folder, plan):
     sizes = [{name: str(x) for name, x in size.items()} for size in planned_sizes(plan)]
     for name, scale in scales:
         for part in scale.split("; "):
-            stated = {key: found[1] for key, pattern in STATED.items() if (found := re.search(pattern, part))}
+            stated = stated_size(part)
             trained = "d_model" in stated and stated.keys() & {"corpus", "steps"}
             if trained and not any(stated.items() <= size.items() for size in sizes):
                 yield name
         counts = ["sorting_seeds"] if scale.startswith("sorting") else ["seeds", "few_seeds"]
         if (fresh := re.search(r"(\d+) fresh seeds", scale)) and int(fresh[1]) not in map(plan.get, counts):
             yield name
-    if "source" in plan and tables["source_scores"].seed.nunique() != plan["source_seeds"]:
-        yield "source_scores"
+    for key in SEEDED.keys() & plan.keys():
+        counts = {tables[name].seed.nunique() for name in SEEDED[key] if "seed" in tables.get(name, ())}
+        yield from [key] * (counts != {plan[key]})
+    if "penalty_seeds" in plan and plan["penalty_seeds"] not in {*tables["claims"].seeds}:
+        yield "penalty_seeds"
     for name, table in tables.items():
         if {"verdict", "steps"} <= {*table} and "rung" not in table:
             controls = table[table.verdict == "control"].steps.astype(int).astype(str)
@@ -149,7 +165,19 @@ def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
     assert not [*mismatches(folder, plan)]
     changes = [{"steps": 301}, {"corpus": "other"}, {"size": plan["size"] | {"n_layers": 7}}, {"seeds": 6}]
     if "source" in plan:
-        changes += [{"source": plan["source"] | {"batch_size": 5}}, {"source_seeds": 4}]
-    changes += [{"sorting_seeds": 19}] * ("sorting_seeds" in plan)
+        changes += [{"source": plan["source"] | {"batch_size": 5}}]
+    changes += [{key: 19} for key in plan if key in (*SEEDED, "penalty_seeds")]
     for change in changes:
         assert [*mismatches(folder, plan | change)], f"a plan with {change} would pass too"
+
+
+def test_no_claim_about_text_or_sorting_rests_on_a_run_smaller_than_both_its_sources_and_standard():
+    claims = pd.concat(map(pd.read_csv, ROOT.glob("figures/reference/*/claims.csv"))).dropna(subset="scale")
+    standard = PROTOCOLS["standard"].settings
+    trained = claims[
+        claims.scale.str.contains(r"(?: by \w+|^sorting \d+ items), d=") & ~claims.at_source_scale
+    ]
+    assert len(trained) > 10
+    for claim in trained.itertuples():
+        size = stated_size(claim.scale)
+        assert all(int(size[x]) >= standard[x] for x in ("d_model", "n_layers", "steps")), claim.statement

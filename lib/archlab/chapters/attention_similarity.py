@@ -1,6 +1,5 @@
 """Notebook 03."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from archlab.chapters.chapter import (
     QUICK,
     REFERENCE,
     WIDE,
+    Specs,
     by_seed,
     diagnostics,
     rates,
@@ -47,7 +47,8 @@ _RECALL = {"task": "recall", "d_model": 64, "n_heads": 1, "n_layers": 2, "d_ff":
 _RECALL |= {"qk_norm": False, "init_std": 0.1, "tie_embeddings": False, "audit": False}
 _FULL = {"few_seeds": 2, "draws": 20, "pretrained": "distilbert/distilgpt2", "handed": [64, 256, 1024, 4096]}
 _FULL |= {"lengths": [2**n for n in range(6, 15)], "recall": {"steps": 1000, "batch_size": 32}}
-_FULL |= {"linear_recall": {"steps": 500, "batch_size": 32, "seeds": 4}, "source_seeds": 3}
+_FULL |= {"linear_recall": {"steps": 500, "batch_size": 32, "seeds": 4}}
+_FULL |= {"source_seeds": 3, "standard_seeds": 3}
 
 
 def _beside_uniform(table: pd.DataFrame) -> pd.DataFrame:
@@ -74,6 +75,12 @@ def _similarity(runs: pd.DataFrame) -> pd.DataFrame:
     return diagnostics(runs, *measures).groupby(keys, sort=False)[measures].mean().reset_index()
 
 
+def _at_step(similarity: pd.DataFrame, step: int, variants: list[str], seeds: Any) -> pd.DataFrame:
+    """A row for each variant and seed, which is NaN if that run diverged."""
+    ended = similarity[similarity.step == step].set_index(["variant", "seed"])
+    return ended.reindex(pd.MultiIndex.from_product([variants, seeds]))
+
+
 def _faithful(where: str) -> Claim:
     statement = "FAVOR+ with M = 4 · head width matches softmax"
     its = "M = 4 · head width; its models have 2 layers, trained for 5,000 steps"
@@ -97,7 +104,7 @@ class AttentionSimilarity(Replication):
             "size": {"d_model": 32, "n_heads": 2, "n_layers": 2, "max_seq_len": 32},
         }
         | {"draws": 2, "pretrained": "", "handed": [64], "lengths": [64, 256, 1024]}
-        | {"source": OKADFA["quick"], "source_seeds": 2}
+        | {"source": OKADFA["quick"], "source_seeds": 2, "standard_seeds": 2}
         | {name: {"steps": 4, "batch_size": 4, "max_seq_len": 24} for name in ("recall", "linear_recall")},
         "reference": REFERENCE
         | _FULL
@@ -154,12 +161,10 @@ class AttentionSimilarity(Replication):
         few, tested = self.few(study), self.tested(study)
         runs = [{"ortho_lambda": 1e-3, "lr": rates(study)["favor-ortho"], "seed": seed} for seed in few]
         strong = self.sweep(runs, variant="favor-ortho").assign(variant="λ = 0.001")
-        self.estimates = study.runs[~study.runs.variant.isin(["favor-twin", "baseline"])]
-        self.trained = self.table(
-            "trained", _similarity(pd.concat([self.estimates, strong])).assign(scale=tested)
-        )
+        estimates = study.runs[~study.runs.variant.isin(["favor-twin", "baseline"])]
+        trained = self.table("trained", _similarity(pd.concat([estimates, strong])).assign(scale=tested))
         names = {"favor": "no penalty", "favor-ortho": "λ = 0.0001", "λ = 0.001": "λ = 0.001"}
-        table = self.trained.assign(penalty=self.trained.variant.map(names), kernel="FAVOR+")
+        table = trained.assign(penalty=trained.variant.map(names), kernel="FAVOR+")
         table = _beside_uniform(table.dropna(subset="penalty").drop(columns=["variant", "scale"]))
         table.loc[table.kernel == "uniform", "qk_scale"] = None
         view = {"x": "step", "y": ["attn_sim", "qk_scale"], "by": "kernel", "across": "penalty"} | _BAR
@@ -188,7 +193,7 @@ class AttentionSimilarity(Replication):
             draw, variant=[*calls], layer=(range(size["n_layers"]), 0), head=(range(size["n_heads"]), 0)
         )
 
-    def show_trade(self, study: Study, levers: Mapping[str, dict[str, Any]]) -> None:
+    def show_trade(self, study: Study, levers: Specs) -> None:
         few = self.few(study)
         runs = [lever | {"seed": seed} for lever in levers.values() for seed in few]
         pulled = self.sweep(runs, variant="favor", lr=rates(study)["favor"])
@@ -198,6 +203,14 @@ class AttentionSimilarity(Replication):
         trade = pulled[["variant", "seed", "score", *COSTS]].merge(at_end, how="left")
         caption = f"{self.scale(study)}, seeds: {len(few)}, validation"
         self.result("trade", charts.points, trade, caption, x=["score", *_SCORES], by="variant", **_BAR)
+
+    def show_local(self, variants: Specs) -> None:
+        self.local = self.at_standard_size(variants)
+        runs, steps = self.local.runs, self.local.control.settings.steps
+        self.local_similarity = found = _similarity(runs[runs.variant != "favor-twin"])
+        table = runs[["variant", "seed", "lr", "score"]].merge(found[found.step == steps], how="left")
+        view = {"x": ["score", "attn_sim"], "by": "variant"} | _BAR
+        self.result("standard", charts.points, table, self.local.scale, **view)
 
     @property
     def recall(self) -> dict[str, Any]:
@@ -331,9 +344,8 @@ class AttentionSimilarity(Replication):
         return rows
 
     def source_claims(self) -> list[dict[str, Any]]:
-        every_run = pd.MultiIndex.from_product([["favor", "favor-ortho"], self.source_seeds])
-        ended = self.long[self.long.step == self.source["steps"]].set_index(["variant", "seed"])
-        plain, penalised = (ended.reindex(every_run).loc[x] for x in every_run.levels[0])  # NaN if diverged
+        ended = _at_step(self.long, self.source["steps"], ["favor", "favor-ortho"], self.source_seeds)
+        plain, penalised = ended.loc["favor"], ended.loc["favor-ortho"]
         test, its = "favor-ortho's minus favor's", "2 layers, 5,000 steps on WikiText-2"
         helps = Claim("The penalty raises AttnSim", "OKADFA", "", test, None, "above", 0, its)
         close = _faithful("of favor-ortho after training")
@@ -342,31 +354,32 @@ class AttentionSimilarity(Replication):
             self.judged(helps, penalised.attn_sim - plain.attn_sim),
         ]
 
-    def assess(self, study: Study, recall: Study, *linear: Study) -> None:
-        def faithful(where: str, rows: pd.DataFrame, scale: str) -> dict[str, Any]:
-            return _faithful(where).assess(rows.attn_sim, rows.uniform_attn_sim, scale)
-
-        every_run = pd.MultiIndex.from_frame(self.estimates[["variant", "seed"]])  # a diverged one is NaN
-        ended = self.trained[self.trained.step == self.settings["steps"]].set_index(["variant", "seed"])
-        ended, published = (
-            ended.reindex(every_run).sort_index(),
-            self.gaussian[self.gaussian.n_features == 256],
+    def local_claims(self, recall: Study) -> list[dict[str, Any]]:
+        local, window, tested = "favor-local", "window only", self.local.scale
+        loss, accuracy = by_seed(self.local.runs), by_seed(recall.runs, "accuracy")
+        ended = _at_step(
+            self.local_similarity, self.local.control.settings.steps, [local, window], loss.index
         )
-        accuracy, loss, tested = by_seed(recall.runs, "accuracy"), by_seed(study.runs), self.tested(study)
-        local, window = "favor-local", "window only"
         close = _ours("favor-local matches softmax", "AttnSim after training", window, "above", 0.95)
-        free = _ours("favor-local costs no loss", "test loss minus the twin's", window, "below", 0.02)
+        free = _ours("favor-local costs no loss", "loss minus the twin's", window, "below", 0.02)
         recalls = _ours("favor-local recalls like softmax", "accuracy lost", window, "below", 0.02)
         lost = accuracy.rsub(accuracy.softmax, axis=0)
-        rows = [
-            *(
-                faithful(f"on Gaussians of scale {x}", published[published.qk_scale == x], self.drawn)
-                for x in (0.25, 1)
-            ),
-            faithful("on heads trained with softmax", self.real, f"{self.whose}, {len(self.real)} windows"),
-            *self.source_claims(),
-            close.assess(ended.attn_sim[local], ended.attn_sim[window], tested),
+        return [
+            close.assess(ended.loc[local].attn_sim, ended.loc[window].attn_sim, tested),
             free.assess(loss[local] - loss["favor-twin"], loss[window] - loss["favor-twin"], tested),
             recalls.assess(lost["as favor-local"], lost[window], self._recall_scale(recall)),
         ]
-        self.claims([*rows, *self.linear_claims(*linear)])
+
+    def assess(self, recall: Study, *linear: Study) -> None:
+        def faithful(where: str, rows: pd.DataFrame, scale: str) -> dict[str, Any]:
+            return _faithful(where).assess(rows.attn_sim, rows.uniform_attn_sim, scale)
+
+        published = self.gaussian[self.gaussian.n_features == 256]
+        rows = [
+            faithful(f"on Gaussians of scale {x}", published[published.qk_scale == x], self.drawn)
+            for x in (0.25, 1)
+        ]
+        rows += [
+            faithful("on heads trained with softmax", self.real, f"{self.whose}, {len(self.real)} windows")
+        ]
+        self.claims([*rows, *self.source_claims(), *self.local_claims(recall), *self.linear_claims(*linear)])

@@ -1,11 +1,11 @@
 """What all the notebooks' bookkeeping shares."""
 
 import base64
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from html import escape
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
 from IPython.display import HTML, display
@@ -17,9 +17,12 @@ from archlab.display import findings, plots
 from archlab.display.page import FROM_REFERENCE, Page, labelled
 from archlab.display.tables import html
 from archlab.errors import ArchlabError
+from archlab.runs.job import Job
 from archlab.runs.run import load_run
+from archlab.studies.lineup import read_seeds
+from archlab.studies.statistics import judge
 from archlab.studies.study import Study
-from archlab.studies.sweeps import sweep
+from archlab.studies.sweeps import read_jobs, sweep
 
 COSTS = ["parameters", "flops_per_token", "train_seconds"]
 # The quick profile skips the audits of built-in variants, which the test suite makes.
@@ -27,6 +30,17 @@ QUICK = {"corpus": "embedded", "tokenizer": "char", "seeds": 2, "few_seeds": 1, 
 REFERENCE = {"corpus": "tinyshakespeare", "tokenizer": "char", "seeds": 5, "few_seeds": 3, "tune": True}
 LARGE = REFERENCE | {"corpus": "wikitext-103", "tokenizer": "bpe", "steps": 10_000}
 WIDE = {"d_model": 512, "n_heads": 8, "n_layers": 6, "max_seq_len": 512, "batch_size": 32}
+WHOLE_SHAPE = "d={d_model}, L={n_layers}, H={n_heads}, T={max_seq_len}, batch {batch_size}, {steps} steps"
+
+Specs = Mapping[str, dict[str, Any]]
+
+
+class Measured(NamedTuple):
+    """The runs of some variants, on the same seeds."""
+
+    runs: pd.DataFrame
+    control: Job  # of the first variant
+    scale: str
 
 
 def by_seed(runs: pd.DataFrame, measure: str = "score") -> pd.DataFrame:
@@ -110,6 +124,33 @@ class Chapter(Page):
 
     def sweep(self, runs: list[dict[str, Any]], **shared: Any) -> pd.DataFrame:
         return sweep(runs, self.text, **self.settings | self.where | shared)
+
+    def seeds_for(self, what: str) -> list[int]:
+        """The plan's seeds under this key, unless the reader gave some."""
+        return read_seeds(self.amounts["seeds" if "seeds" in self.changed else what])
+
+    def each_seed(self, variants: Specs, seeds: Sequence[int], **shared: Any) -> pd.DataFrame:
+        specs = [spec | {"seed": seed} for seed in seeds for spec in variants.values()]
+        return sweep(specs, **shared | self.where).assign(variant=[*variants] * len(seeds))
+
+    def at_standard_size(
+        self, variants: Specs, seeds: str = "standard_seeds", shape: str = WHOLE_SHAPE, **task: Any
+    ) -> Measured:
+        """A fixed number of seeds at `by_protocol`'s size and rate. `task` takes the place of its text."""
+        unused = {*self.how, "minutes", *(("corpus", "tokenizer") if task else ())}
+        size = {name: x for name, x in self.by_protocol.items() if name not in unused} | task
+        corpus, chosen = size.pop("corpus", None), self.seeds_for(seeds)
+        (control,) = read_jobs([*variants.values()][:1], corpus, size)
+        text = "" if task else f"{control.corpus.name} by {control.settings.tokenizer}, "
+        scale = f"{text}{shape.format(**control.settings.model_dump())}, {len(chosen)} seeds, validation"
+        return Measured(self.each_seed(variants, chosen, corpus=corpus, **size), control, scale)
+
+    def against_first(self, name: str, runs: pd.DataFrame, scale: str) -> None:
+        """Save each run's score, and show the verdicts against the first variant."""
+        columns = ["variant", "seed", "lr", "status", "score", "perplexity", *COSTS[:2]]
+        control = self.table(f"{name}_scores", runs[columns]).variant.iloc[0]
+        table = pd.concat([pd.DataFrame({"variant": [control], "verdict": "control"}), judge(runs, control)])
+        self.result(name, plots.verdicts, table, scale)
 
     def scale(self, study: Study, shape: str = "") -> str:
         size = study.settings[study.baseline]

@@ -20,7 +20,6 @@ from archlab.runs.run import load_run
 from archlab.studies.budgets import equal_parameters
 from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.study import Study
-from archlab.studies.sweeps import read_jobs, sweep
 
 _TEST = {"corpus": "wikitext-2", "tokenizer": "byte", "d_model": 256, "n_heads": 4, "n_layers": 6}
 _TEST |= {"max_seq_len": 128, "batch_size": 8, "steps": 1000, "score_tokens": 65536, "eval_tokens": 8192}
@@ -58,13 +57,13 @@ class DepthAsTime(Replication):
             "size": {"d_model": 24, "n_heads": 2, "n_layers": 3, "max_seq_len": 16},
             "lenses": {},
         }
-        | {"source": _TEST | _TOY, "source_seeds": 2},
+        | {"source": _TEST | _TOY, "source_seeds": 2, "recipe_seeds": 2},
         "reference": REFERENCE
         | {"corpus": "wikitext-2", "steps": 300, "size": {"d_model": 128, "n_layers": 4}}
-        | {"lenses": {"d_model": 64}, "source": _TEST, "source_seeds": 5},
+        | {"lenses": {"d_model": 64}, "source": _TEST, "source_seeds": 5, "recipe_seeds": 2},
         "large": LARGE
         | {"size": {"d_model": 256, "n_layers": 6, "max_seq_len": 256, "batch_size": 32}}
-        | {"lenses": {"d_model": 64}, "source": _TEST, "source_seeds": 5},
+        | {"lenses": {"d_model": 64}, "source": _TEST, "source_seeds": 5, "recipe_seeds": 2},
     }
 
     def show_parameters(self) -> None:
@@ -82,9 +81,8 @@ class DepthAsTime(Replication):
         self.figure("parameters", charts.lines, counts, "the published forms: V=256, d=256, H=4", **view)
 
     def show_published_test(self) -> None:
-        variants, size = published(self.source["d_model"]), dict(self.source)
-        pair = ["time-indexed", "unshared"]
-        jobs = dict(zip(pair, read_jobs([variants[x] for x in pair], size.pop("corpus"), size), strict=True))
+        variants = published(self.source["d_model"])
+        jobs = self.source_jobs({name: variants[name] for name in ("time-indexed", "unshared")})
         width = equal_parameters(jobs, "time-indexed")["unshared"].settings.d_model
         variants[_NARROW] = variants["unshared"] | {"d_model": width}
         variants[_PLACED] = variants["time-indexed"] | {"positions": "rotary"}
@@ -97,10 +95,10 @@ class DepthAsTime(Replication):
         self.result("source_curves", charts.lines, self.curves, caption, **view)
 
     def show_our_recipe(self) -> None:
-        """At the size of the published test, with two seeds. Neither recipe's rate is tuned."""
-        seeds = self.source_seeds[:2]
-        specs = [{"variant": name, "seed": seed} for seed in seeds for name in ("baseline", "time-indexed")]
-        self.ours = sweep(specs, **self.source | self.where)
+        """At the size of the published test, with fewer seeds. Neither recipe's rate is tuned."""
+        seeds = self.source_seeds[: self.amounts["recipe_seeds"]]
+        variants = {name: {"variant": name} for name in ("baseline", "time-indexed")}
+        self.ours = self.each_seed(variants, seeds, **self.source)
         self.ours_at = f"{self.source_shape}, {len(seeds)} seeds, validation"
         theirs = self.runs_of("unshared", "time-indexed")
         table = pd.concat(
@@ -222,7 +220,7 @@ class DepthAsTime(Replication):
         yield self.judged(tong, _gain(loss, indexed, "neural-ode"), _gain(loss, "tied", "neural-ode"))
         best, ssm = ("The state-space form is best", "2.147 against 2.231"), "time-indexed-ssm"
         rival = loss[[indexed, "neural-ode", "unshared"]].mean().fillna(np.inf).idxmin()
-        for over, how in {rival: "the best other published form", _PLACED: _PLACED}.items():
+        for over, how in {rival: f"{rival}, the best of its rivals", _PLACED: _PLACED}.items():
             yield self.judged(_saves(*best, f"over {how}", None), _gain(loss, ssm, over))
         # The published gain is less than the usual margin, so it is the margin.
         time = _saves("Time adds to constant gates", "0.55%", "over time-constant", None, margin=0.55)

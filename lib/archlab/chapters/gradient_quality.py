@@ -10,12 +10,14 @@ from archlab.chapters.chapter import (
     LARGE,
     QUICK,
     REFERENCE,
+    WHOLE_SHAPE,
     WIDE,
+    Specs,
     by_seed,
     diagnostics,
     rates,
 )
-from archlab.chapters.replication import Replication, Specs
+from archlab.chapters.replication import Replication
 from archlab.diagnostics.resources import training_memory
 from archlab.display import anatomy, charts, plots
 from archlab.display.widgets import Explorer
@@ -29,6 +31,9 @@ _MEASURES = ["grad_error", "grad_cosine", "grad_ratio"]
 _AXES: dict[str, Any] = {"log": ["grad_ratio"], "claimed": {"grad_error": 0.1}}
 _LAMBDAS = [0, 1e-5, 1e-4, 1e-3, 1e-2]
 _CHECKPOINTED, _A5 = {"learning_rule": "checkpointed"}, "A5 hybrid, penalty"
+_STRONG, _JOINED = "A2, λ = 0.001", "fitted, embedding joined"
+_FITTED = {"learning_rule": "hybrid", "feedback": "fitted"}
+_PAYING: dict[str, Any] = {"backprop": {}, "fitted": _FITTED, _JOINED: _FITTED | {"join_embedding": True}}
 _SOURCE_SCALE = "2 layers, 5,000 steps on WikiText-2 by GPT-2's tokens"
 _TEST = {"corpus": "wikitext-2", "tokenizer": "bpe", "n_layers": 2, "steps": 5000, "grad_clip": 1.0}
 _TEST |= {"diagnostics_every": 100, "eval_every": 500}
@@ -45,6 +50,14 @@ def _claim(statement: str, reported: str, test: str, threshold: float, control: 
     return Claim(statement, "OKADFA", reported, test, control, "below", threshold, _SOURCE_SCALE)
 
 
+def _worst(runs: pd.DataFrame, measure: str, after: float) -> pd.Series:
+    """For each seed, the worst block's or head's mean after that step. NaN if it diverged."""
+    rows = diagnostics(runs, measure, keep=["seed", "status"])
+    rows = rows[(rows.step > after) & (rows.status == "finished")]
+    places = rows.groupby([name for name in ("seed", "layer", "head") if name in rows])[measure].mean()
+    return places.groupby("seed").max().reindex(runs.seed)
+
+
 class GradientQuality(Replication):
     NOTEBOOK, READINGS, SHAPE = "02_gradient_quality", 10, "{steps} steps, d={d_model}, L={n_layers}"
     PLANS: ClassVar = {
@@ -54,16 +67,16 @@ class GradientQuality(Replication):
             "readings": 3,
             "size": {"d_model": 32, "n_heads": 2, "n_layers": 2, "max_seq_len": 16},
         }
-        | {"depths": [1, 2], "memory_depths": [2, 6], "lambdas": [0, 1e-4, 1e-3], "paying_depths": [2]}
-        | {"source": OKADFA["quick"], "source_seeds": 2},
+        | {"depths": [1, 2], "memory_depths": [2, 6], "lambdas": [0, 1e-4, 1e-3], "paying_depths": [1, 2]}
+        | {"source": OKADFA["quick"], "source_seeds": 2, "penalty_seeds": 2, "standard_seeds": 2},
         "reference": REFERENCE
         | {"steps": 300, "size": {"d_model": 64, "n_layers": 3}, "few_seeds": 2, "lambdas": _LAMBDAS}
         | {"depths": [1, 3, 6], "memory_depths": [1, 2, 4, 6, 8, 12], "paying_depths": [4, 12]}
-        | {"source": OKADFA["reference"], "source_seeds": 3},
+        | {"source": OKADFA["reference"], "source_seeds": 3, "penalty_seeds": 6, "standard_seeds": 2},
         "large": LARGE
         | {"size": WIDE, "lambdas": _LAMBDAS, "depths": [1, 2, 6, 12], "memory_depths": [1, 2, 6, 12]}
         | {"paying_depths": [8, 12]}
-        | {"source": OKADFA["large"], "source_seeds": 3},
+        | {"source": OKADFA["large"], "source_seeds": 3, "penalty_seeds": 6, "standard_seeds": 3},
     }
 
     @property
@@ -181,46 +194,48 @@ class GradientQuality(Replication):
         table, caption = worst.ortho_violation.reset_index(), f"the worst head; {self.at_source}"
         self.result("source_penalty", charts.lines, table, caption, **view, claimed={"ortho_violation": 0.1})
 
-    def show_bill(self, study: Study) -> None:
-        """Fitted feedback's loss, then its time and memory beside plain and checkpointed backprop's."""
-        self.verdicts("fitted", study)
-        job, rows = study.jobs["favor-twin"], []
-        rules = {"backprop": {}, "checkpointed backprop": _CHECKPOINTED}
-        rules["fitted feedback"] = {"learning_rule": "hybrid", "feedback": "fitted"}
-        size = {"protocol": study.protocol} if study.protocol else self.settings
+    def show_joined(self) -> None:
+        """The study under the protocol has already measured the unjoined rule at the first depth."""
+        first, *deeper = self.amounts["paying_depths"]
+        grid = [("backprop", first), (_JOINED, first), *((name, n) for n in deeper for name in _PAYING)]
+        variants = {f"{x}, L={n}": {"variant": "favor-twin", "n_layers": n} | _PAYING[x] for x, n in grid}
+        self.paying = self.at_standard_size(variants, shape=WHOLE_SHAPE.replace("L={n_layers}, ", ""))
+        table = self.paying.runs[["variant", "seed", "lr", "status", "score", "parameters"]]
+        self.result("standard", charts.points, table, self.paying.scale, x=["score"], by="variant")
+
+    def show_bill(self) -> None:
+        """Fitted feedback's time and memory, beside plain and checkpointed backprop's."""
+        corpus, rows = self.paying.control.corpus.origin, []
+        rules = {"backprop": {}, "checkpointed backprop": _CHECKPOINTED} | _PAYING
+        size = {"protocol": protocol} if (protocol := self.by_protocol.get("protocol")) else self.settings
         for depth in self.amounts["paying_depths"]:
             asked: Any = {name: size | rule | {"n_layers": depth} for name, rule in rules.items()}
-            jobs = {name: Job.read("favor-twin", job.corpus.origin, its) for name, its in asked.items()}
+            jobs = {name: Job.read("favor-twin", corpus, its) for name, its in asked.items()}
             for name, seconds in step_seconds(jobs, 4 if self.profile == "quick" else 40).items():
-                mib = training_memory("favor-twin", job.corpus.origin, **asked[name])
+                mib = training_memory("favor-twin", corpus, **asked[name])
                 rows.append({"blocks": depth, "rule": name, "ms a step": 1000 * seconds, "peak MiB": mib})
         self.numbers("fitted_costs", pd.DataFrame(rows))
-
-    def _worst(self, label: str, measure: str, after: float) -> pd.Series:
-        """For each seed, the worst block's or head's mean after that step. NaN if it diverged."""
-        runs = self.runs_of(label)
-        rows = diagnostics(runs, measure, keep=["seed", "status"])
-        rows = rows[(rows.step > after) & (rows.status == "finished")]
-        places = rows.groupby([name for name in ("seed", "layer", "head") if name in rows])[measure].mean()
-        return places.groupby("seed").max().reindex(runs.seed)
 
     def _peak(self, variant: str, **changes: Any) -> float:
         return training_memory(variant=variant, **self.source | changes)
 
-    def assess(self) -> None:
+    def assess(self, tested: Specs) -> None:
         steps, rows = self.source_size["steps"], []
-        warm, unpenalised = self.source_size["ortho_warmup"] * steps, "A1 FAVOR+"
+        warm, unpenalised = self.source_size["ortho_warmup"] * steps, self.runs_of("A1 FAVOR+")
+        # The worst head varies widely between seeds, so this test has more of them.
+        strong = self.each_seed({_STRONG: tested[_STRONG]}, self.seeds_for("penalty_seeds"), **self.source)
+        more = f"{self.source_shape}, {len(strong)} seeds; {len(unpenalised)} for the control"
         for label in ("A4 + penalty", _A5):
             test = f"GradError of {label[:2]}, worst block, after warm-up"
             close = _claim("Feedback's gradients are close to backprop's", "GradError < 0.1", test, 0.1)
-            rows.append(self.judged(close, self._worst(label, "grad_error", warm)))
-        for test, label, after in (
-            ("OrthoViolation of A5, worst head, after warm-up", _A5, warm),
-            ("the same at the last step, with backprop and λ = 0.001", "A2, λ = 0.001", steps - 1),
+            rows.append(self.judged(close, _worst(self.runs_of(label), "grad_error", warm)))
+        for test, runs, after, scale in (
+            ("OrthoViolation of A5, worst head, after warm-up", self.runs_of(_A5), warm, self.at_source),
+            ("the same at the last step, with backprop and λ = 0.001", strong, steps - 1, more),
         ):
             square = _claim("Heads become orthogonal", "OrthoViolation < 0.1 a head", test, 0.1, "no penalty")
-            worst = (self._worst(x, "ortho_violation", after) for x in (label, unpenalised))
-            rows.append(self.judged(square, *worst))
+            worst, control = (_worst(x, "ortho_violation", after) for x in (runs, unpenalised))
+            rows.append(self.judged(square, worst, control, scale))
         losses = (load_run(run_id).history.loss for run_id in self.runs_of(_A5).run_id)
         falls = pd.Series([x.tail(steps // 10).mean() / x.head(steps // 10).mean() for x in losses])
         stable = _claim("A5 trains stably", "loss falls, all finite", "late loss over early loss", 1)
@@ -234,9 +249,9 @@ class GradientQuality(Replication):
         ]
         shape = "d={d_model}, T={max_seq_len}, batch {batch_size}, {precision} on {device}"
         for depth, over, variant in ((2, "A0", "favor-twin"), (6, "A2", "favor-ortho")):
-            peak, control = partial(self._peak, n_layers=depth), "checkpointed backprop"
+            peak, rival = partial(self._peak, n_layers=depth), "checkpointed backprop"
             saves = _claim(
-                f"A5 saves memory at {depth} layers", "< 80%", f"its peak over {over}'s", 0.8, control
+                f"A5 saves memory at {depth} layers", "< 80%", f"its peak over {over}'s", 0.8, rival
             )
             ratios = np.array([peak("okadfa-hybrid"), peak("favor-ortho", **_CHECKPOINTED)]) / peak(variant)
             # Memory turns on the width and the length, which the source does not state for this test.

@@ -1,23 +1,18 @@
 """A notebook that repeats its source's own test, at the size that the source used."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
 import pandas as pd
 
-from archlab.chapters.chapter import COSTS, Chapter
+from archlab.chapters.chapter import WHOLE_SHAPE, Chapter, Specs
 from archlab.data.corpus import Corpus, load_corpus
-from archlab.display import plots
+from archlab.runs.job import Job
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim
-from archlab.studies.lineup import read_seeds
-from archlab.studies.statistics import judge
-from archlab.studies.sweeps import read_jobs, sweep, sweeper
+from archlab.studies.sweeps import read_jobs, sweeper
 from archlab.studies.tuning import tune
 
-Specs = Mapping[str, dict[str, Any]]
-_SHAPE = "d={d_model}, L={n_layers}, H={n_heads}, T={max_seq_len}, batch {batch_size}, {steps} steps"
 _TUNING_TOKENS = 32768
 
 
@@ -42,7 +37,7 @@ class Replication(Chapter):
 
     @property
     def source_seeds(self) -> list[int]:
-        return read_seeds(self.amounts["seeds" if "seeds" in self.changed else "source_seeds"])
+        return self.seeds_for("source_seeds")
 
     @property
     def _heeded(self) -> list[str]:
@@ -53,10 +48,9 @@ class Replication(Chapter):
         if not self.amounts["tune"]:
             return dict(variants)
         steps = max(1, round(share * self.source["steps"]))
-        size: Any = self.source | {"steps": steps, "score_tokens": _TUNING_TOKENS, "eval_every": None}
-        jobs = read_jobs(list(variants.values()), size.pop("corpus"), size)
+        jobs = self.source_jobs(variants, steps=steps, score_tokens=_TUNING_TOKENS, eval_every=None)
         with sweeper(**self.where, progress=True) as runner:
-            trials = tune(dict(zip(variants, runner.settle(jobs), strict=True)), centre, runner)
+            trials = tune(dict(zip(jobs, runner.settle([*jobs.values()]), strict=True)), centre, runner)
         self.table("source_tuning", trials.drop(columns="run_id").assign(steps=steps))
         best = trials[trials.chosen].set_index("variant").lr
         return {name: spec | {"lr": float(best[name])} for name, spec in variants.items()}
@@ -64,20 +58,18 @@ class Replication(Chapter):
     def replicate(self, variants: Specs, split: str = "valid") -> pd.DataFrame:
         """Run each for every seed, at the rate that it comes with, and judge them against the first."""
         self.keeps_its_size("The source's test", *self.HEEDED)
-        seeds, control = self.source_seeds, next(iter(variants))
-        specs = [spec | {"seed": seed} for seed in seeds for spec in variants.values()]
-        runs = sweep(specs, split=split, **self.source | self.where).assign(variant=[*variants] * len(seeds))
-        self.replicated, self.source_size = runs, load_run(runs.run_id[0]).settings
-        self.source_shape = "{corpus} by {tokenizer}, ".format(**self.source) + _SHAPE.format(
-            **self.source_size
-        )
+        seeds = self.source_seeds
+        self.replicated = runs = self.each_seed(variants, seeds, split=split, **self.source)
+        self.source_size = load_run(runs.run_id[0]).settings
+        text = "{corpus} by {tokenizer}".format(**self.source)
+        self.source_shape = f"{text}, {WHOLE_SHAPE.format(**self.source_size)}"
         self.at_source = f"{self.source_shape}, {len(seeds)} seeds, {split.replace('valid', 'validation')}"
-        self.table(
-            "source_scores", runs[["variant", "seed", "lr", "status", "score", "perplexity", *COSTS[:2]]]
-        )
-        table = pd.concat([pd.DataFrame({"variant": [control], "verdict": "control"}), judge(runs, control)])
-        self.result("source", plots.verdicts, table, self.at_source)
+        self.against_first("source", runs, self.at_source)
         return runs
+
+    def source_jobs(self, variants: Specs, **changes: Any) -> dict[str, Job]:
+        size = self.source | changes
+        return dict(zip(variants, read_jobs([*variants.values()], size.pop("corpus"), size), strict=True))
 
     def runs_of(self, *labels: str) -> pd.DataFrame:
         return self.replicated[self.replicated.variant.isin(labels)]

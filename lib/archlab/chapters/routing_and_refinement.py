@@ -2,12 +2,12 @@
 
 import re
 import time
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from archlab.chapters.chapter import (
     COSTS,
@@ -16,10 +16,13 @@ from archlab.chapters.chapter import (
     REFERENCE,
     WIDE,
     Chapter,
+    Measured,
+    Specs,
     by_seed,
     diagnostics,
     rates,
 )
+from archlab.data.corpus import Corpus
 from archlab.display import anatomy, charts, sentences
 from archlab.display.widgets import Explorer
 from archlab.errors import ArchlabError
@@ -27,6 +30,7 @@ from archlab.ideas.poh.analysis.passes import halting_saving, passes_used, routi
 from archlab.ideas.poh.modules import PoHConfig, PoHStack
 from archlab.models.cost import count_parameters
 from archlab.runs.parsers import parser_settings
+from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.statistics import judge
@@ -37,12 +41,19 @@ from archlab.tasks.parsing.task import predict
 from archlab.tasks.parsing.treebank import read_splits
 
 _PASSES, _PENALTIES, _MOST_WORDS = (1, 2, 3, 5), (0.0, 0.01, 0.1), 30
+_HALTING = {f"halting, penalty {x:g}": {"halting": True, "ponder_penalty": x} for x in _PENALTIES}
+_SORTING = "sorting {sort_items} items, d={d_model}, L={n_layers}, {steps} steps"
 _INNER = ["inner_loss", "attn_entropy_mean", "route_entropy_mean", "ms_forward"]
 _SOURCE, _SOURCE_SCALE = "Pointer-over-Heads", "d=512, H=8, 6 blocks"
 _FULL = {
     "treebank": "ud-english-ewt",
     "sorting": {"d_model": 64, "n_layers": 1, "steps": 200, "batch_size": 32},
     "sorting_seeds": 20,  # its differences are small beside the spread between seeds
+    "standard_seeds": 3,
+    "routing_seeds": 5,
+    # Half of the 64 symbols is the hardest list, and 48 of them are as many tokens as `standard`'s batch.
+    "standard_sorting": {"sort_items": 32, "batch_size": 48},
+    "standard_sorting_seeds": 2,
 }
 
 
@@ -50,8 +61,13 @@ def _claim(statement: str, test: str, side: Any, threshold: float, reported: str
     return Claim(statement, _SOURCE, reported, test, None, side, threshold, _SOURCE_SCALE)
 
 
-def _helps(statement: str, test: str, control: str) -> Claim:
+def _helps(statement: str, test: str, control: str | None) -> Claim:
     return lowers_loss(statement, _SOURCE, test, control, _SOURCE_SCALE)
+
+
+def _windows(corpus: Corpus, length: int) -> Tensor:
+    length = min(length, len(corpus.valid))
+    return corpus.valid.long().unfold(0, length, length)[:32]
 
 
 class RoutingAndRefinement(Chapter):
@@ -65,7 +81,8 @@ class RoutingAndRefinement(Chapter):
             "size": {"d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": 24},
         }
         | {"sorting": {"d_model": 32, "n_layers": 1, "steps": 6, "sort_items": 6}, "treebank": "generated"}
-        | {"sorting_seeds": 2}
+        | {"sorting_seeds": 2, "standard_seeds": 2, "routing_seeds": 2, "standard_sorting_seeds": 2}
+        | {"standard_sorting": {"sort_items": 6}}
         | {"parser": {"epochs": 1, "steps": 30, "d_model": 32, "n_layers": 1, "batch_size": 4}},
         "reference": REFERENCE
         | _FULL
@@ -89,8 +106,7 @@ class RoutingAndRefinement(Chapter):
 
     def explore_routing(self, study: Study) -> Explorer:
         size, model = study.settings["poh-refine"], study.runs_of("poh-refine")[0].model
-        length = min(size["max_seq_len"], len(self.data.valid))
-        self.windows = self.data.valid.long().unfold(0, length, length)[:32]
+        self.windows = _windows(self.data, size["max_seq_len"])
         passage = self.windows[0, :48]
 
         def routed(
@@ -132,9 +148,8 @@ class RoutingAndRefinement(Chapter):
         view = {"x": "inner_step", "y": ["inner_loss", "ms_forward"], "by": "step"}
         self.result("inner_loop", charts.lines, late, self.looped, **view)
 
-    def show_ablation(self, study: Study, changes: Mapping[str, dict[str, Any]]) -> None:
-        axes, rate, few = dict(changes), rates(study), self.few(study)
-        axes |= {f"halting, penalty {x:g}": {"halting": True, "ponder_penalty": x} for x in _PENALTIES}
+    def show_ablation(self, study: Study, changes: Specs) -> None:
+        axes, rate, few = {**changes, **_HALTING}, rates(study), self.few(study)
         for n in _PASSES:
             deeper = {
                 "n_layers": n * self.settings["n_layers"],
@@ -152,24 +167,25 @@ class RoutingAndRefinement(Chapter):
         self.result("ablation", charts.points, table, f"{self.scarce}, {study.split}", **view)
         self.table("ablation_verdicts", judge(table, "poh-refine"))
 
+    def _halting(
+        self, name: str, runs: pd.DataFrame, windows: Tensor, scale: str
+    ) -> tuple[pd.DataFrame, str]:
+        runs = runs[runs.variant.isin(_HALTING) & (runs.status == "finished")].reset_index()
+        saving = pd.DataFrame(halting_saving(load_run(run_id).model, windows) for run_id in runs.run_id)
+        saving[["variant", "seed", "score"]] = runs[["variant", "seed", "score"]]
+        timed = f"{scale}; time of one batch of {windows.numel():,} tokens"
+        self.result(name, charts.points, saving, timed, x=["passes", "time_ratio", "score"], by="variant")
+        return saving, timed
+
     def show_halting(self) -> None:
-        runs = self.ablated[
-            self.ablated.variant.str.startswith("halting") & (self.ablated.status == "finished")
-        ]
-        self.halters = {
-            (run.ponder_penalty, run.seed): load_run(run.run_id).model for run in runs.itertuples()
-        }
-        self.saving = pd.DataFrame(halting_saving(model, self.windows) for model in self.halters.values())
-        self.saving[["variant", "seed", "score"]] = runs[["variant", "seed", "score"]].reset_index(drop=True)
-        self.timed = f"{self.scarce}; time of one batch of {self.windows.numel():,} tokens"
-        view = {"x": ["passes", "time_ratio", "score"], "by": "variant"}
-        self.result("halting", charts.points, self.saving, self.timed, **view)
+        self._halting("halting", self.ablated, self.windows, self.scarce)
 
     def explore_halting(self, study: Study) -> Explorer:
-        lines, seed = self.windows[:6, :64], self.few(study)[0]
+        lines, runs = self.windows[:6, :64], self.ablated[self.ablated.seed == self.few(study)[0]]
+        halters = {x.ponder_penalty: x.run_id for x in runs[runs.variant.isin(_HALTING)].itertuples()}
 
         def pondered(penalty: float) -> pd.DataFrame:
-            used = passes_used(self.halters[penalty, seed], lines)
+            used = passes_used(load_run(halters[penalty]).model, lines)
             return pd.DataFrame(
                 {"line": line, "token": self.data.decode([token]), "value": int(count)}
                 for line, (tokens, row) in enumerate(zip(lines, used, strict=True))
@@ -194,16 +210,14 @@ class RoutingAndRefinement(Chapter):
         self.keeps_its_size("Sorting")
         return {**self.how, "audit": False, "task": "sort", **self.amounts["sorting"]}
 
-    def show_sorting(self, explored: Study) -> Study:
+    def show_sorting(self, explored: Study) -> None:
         study: Study = self.confirmed(explored, self.amounts["sorting_seeds"])
-        shape = "sorting {sort_items} items, d={d_model}, L={n_layers}, {steps} steps"
-        self.sorted_at = f"{shape.format(**study.settings[study.baseline])}, {self.sample(study)}"
+        scale = f"{_SORTING.format(**study.settings[study.baseline])}, {self.sample(study)}"
         measures = ["score", "kendall_tau", "exact_match"]
         table = study.runs[~study.runs.variant.str.contains(" for ")][
             ["variant", "seed", "lr", *measures, *COSTS]
         ]
-        self.result("sorting", charts.points, table, self.sorted_at, x=measures, by="variant")
-        return study
+        self.result("sorting", charts.points, table, scale, x=measures, by="variant")
 
     def show_parsers(self, study: Study) -> None:
         self.keeps_its_size("Parsing")
@@ -268,35 +282,71 @@ class RoutingAndRefinement(Chapter):
 
         return Explorer(draw, words=" ".join(self.examples[-1].column(FORM)[:14]))
 
-    def assess(self, study: Study, sorting: Study) -> None:
-        def helps(where: str, loss: pd.DataFrame, scale: str) -> list[dict[str, Any]]:
-            routing = _helps(f"Routing helps {where}", "poh's loss minus the twin's", "uniform routing")
-            refining = _helps(f"Refinement helps {where}", "poh-refine's loss minus poh's", "deeper")
-            return [
-                routing.assess(loss.poh - loss["poh-twin"], loss["poh-uniform"] - loss["poh-twin"], scale),
-                refining.assess(loss["poh-refine"] - loss.poh, loss.deeper - loss.poh, scale),
-            ]
+    @property
+    def standard_layers(self) -> int:
+        protocol = self.by_protocol.get("protocol")
+        return int((PROTOCOLS[protocol].settings if protocol else self.settings)["n_layers"])
 
-        loss, by_passes, tested = by_seed(study.runs), by_seed(self.ablated), self.tested(study)
-        second = by_passes["passes: 1"] - by_passes["passes: 2"]
-        later = (by_passes["poh-refine"] - by_passes["passes: 5"]) / 2
-        ratio, las = by_seed(self.saving, "time_ratio"), by_seed(self.parsed, "las")
-        light = _claim(
-            "It adds under 1% of parameters", "percent over torch's encoder", "below", 1, reported="0.27%"
+    def show_standard_text(self, variants: Specs) -> None:
+        halting = {name: {"variant": "poh-refine"} | _HALTING[name] for name in [*_HALTING][1:]}
+        self.on_text = self.at_standard_size({**variants, **halting})
+        self.against_first("standard", self.on_text.runs, self.on_text.scale)
+
+    def show_standard_routing(self, variants: Specs) -> None:
+        self.routers = self.at_standard_size(variants, "routing_seeds")
+        self.against_first("standard_routing", self.routers.runs, self.routers.scale)
+
+    def show_standard_halting(self) -> None:
+        runs, control, scale = self.on_text
+        assert isinstance(control.corpus, Corpus)
+        windows = _windows(control.corpus, control.settings.max_seq_len)
+        self.saving, self.timed = self._halting("standard_halting", runs, windows, scale)
+
+    def show_standard_sorting(self, variants: Specs) -> None:
+        task = {"task": "sort", **self.amounts["standard_sorting"]}
+        self.on_sorting = self.at_standard_size(variants, "standard_sorting_seeds", _SORTING, **task)
+        runs = self.on_sorting.runs
+        runs["mean_loss"] = [load_run(run_id).history.loss.mean() for run_id in runs.run_id]
+        table = runs[["variant", "seed", "lr", "score", "mean_loss", "exact_match", *COSTS[:2]]]
+        view = {"x": ["score", "exact_match", "mean_loss"], "by": "variant"}
+        self.result("standard_sorting", charts.points, table, self.on_sorting.scale, **view)
+
+    def standard_claims(self) -> list[dict[str, Any]]:
+        def lower(
+            claim: str, of: Measured, name: str, over: str, control: str | None = None
+        ) -> dict[str, Any]:
+            gaps = (loss := by_seed(of.runs)).sub(loss[over], axis=0)
+            test = _helps(claim, f"{name}'s loss minus {over}'s", control)
+            return test.assess(gaps[name], gaps[control] if control else (), of.scale)
+
+        solved = by_seed(self.on_sorting.runs, "exact_match")["poh-twin"].mean()  # which bounds any gain
+        sorting = self.on_sorting._replace(
+            scale=f"{self.on_sorting.scale}; poh-twin sorts {solved:.1%} of lists"
         )
-        alone = _helps("Passes help with no router", "poh-unrouted's loss minus the twin's", "deeper")
-        fading = _claim("Returns diminish", "gain of pass 2 minus that of pass 4 or 5", "above", 0)
+        loss = by_seed(self.on_text.runs)
+        second, third = loss["one pass"] - loss["two passes"], loss["two passes"] - loss["poh-refine"]
+        # Returns cannot diminish unless the second pass has one.
+        fading = _claim(
+            "Returns diminish", "the lesser of pass 2's gain and its lead over pass 3's", "above", 0
+        )
         rows = [
-            light.assess(self.parity.percent_more[1], scale=_SOURCE_SCALE, at_source_scale=True),
-            *helps("on text", loss, tested),
-            alone.assess(loss["poh-unrouted"] - loss["poh-twin"], loss.deeper - loss["poh-twin"], tested),
-            *helps("in sorting", by_seed(sorting.runs), self.sorted_at),
-            fading.assess(second - later, scale=self.scarce),
+            lower("Routing helps on text", self.routers, "poh", "poh-twin", "poh-uniform"),
+            lower("Routing helps on text", self.routers, "poh", "poh-uniform"),
+            lower("Refinement helps on text", self.on_text, "poh-refine", "poh", "deeper"),
+            lower("Routing helps in sorting", sorting, "poh", "poh-twin"),
+            lower("Refinement helps in sorting", sorting, "poh-refine", "poh"),
+            fading.assess(np.minimum(second, second - third), scale=self.on_text.scale),
         ]
-        for penalty in _PENALTIES[1:]:
-            saves = _claim(
-                "Halting saves compute", f"time over never halting, penalty {penalty:g}", "below", 1
-            )
-            rows.append(saves.assess(ratio[f"halting, penalty {penalty:g}"], scale=self.timed))
+        ratio = by_seed(self.saving, "time_ratio").reindex(index=loss.index, columns=[*_HALTING][1:])
+        for name in ratio:
+            saves = _claim("Halting saves compute", f"time over never {name}", "below", 1)
+            rows.append(saves.assess(ratio[name], scale=self.timed))
+        return rows
+
+    def assess(self) -> None:
+        test, las = "percent over torch's encoder", by_seed(self.parsed, "las")
+        light = _claim("It adds under 1% of parameters", test, "below", 1, reported="0.27%")
         parses = _claim("PoH parses better", "its LAS minus the one-pass transformer's", "above", 0)
+        rows = [light.assess(self.parity.percent_more[1], scale=_SOURCE_SCALE, at_source_scale=True)]
+        rows += self.standard_claims()
         self.claims([*rows, parses.assess(las.poh - las.transformer, scale=self.parsed_at)])

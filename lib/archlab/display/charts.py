@@ -32,6 +32,7 @@ LABELS = {
     "covered": "share of intervals that cover the truth",
     "run_length": "length of the run, over the study's",
     "kendall_tau": "Kendall's τ",
+    "mean_loss": "mean loss over all training steps",
     "exact_match": "share of lists wholly right",
     "uas": "UAS (%)",
     "las": "LAS (%)",

@@ -23,7 +23,7 @@ GPT-2's, and our runs may read fewer tokens. An effect that we did not find may 
 `archlab figures --profile reference --redraw` writes this page from the tables in `figures/reference/`.
 """
 # The picture that answers each notebook's question.
-_PICTURES = {"02": "source", "03": "linear", "04": "census", "06": "verdicts", "07": "source"}
+_PICTURES = {"02": "source", "03": "linear", "04": "census", "06": "standard", "07": "source"}
 _NOT_THERE, _NOT_HERE = (
     "tested at the source's scale, and not found",
     "not found here; not tested at the source's scale",
