@@ -99,7 +99,7 @@ class DepthAsTime(Replication):
         seeds = self.source_seeds[: self.amounts["recipe_seeds"]]
         variants = {name: {"variant": name} for name in ("baseline", "time-indexed")}
         self.ours = self.each_seed(variants, seeds, **self.source)
-        self.ours_at = f"{self.source_shape}, {len(seeds)} seeds, validation"
+        self.ours_at = f"{self.source_shape()}, {len(seeds)} seeds, validation"
         theirs = self.runs_of("unshared", "time-indexed")
         table = pd.concat(
             runs.assign(variant=runs.variant.replace("baseline", "unshared") + f", {whose} recipe")

@@ -26,7 +26,7 @@ from archlab.studies.study import Study
 from archlab.studies.sweeps import sweep
 
 STARTS = ["published", "zero", "positive", "negative"]
-_FULL = {"windows": 64, "fits": (5, 500), "sampled": 300, "source_seeds": 3}
+_FULL = {"windows": 64, "fits": (5, 500), "sampled": 300, "source_seeds": 3, "longer": 2}
 # The rate stays at its peak for most of the run, since any curvature stops moving when that falls to 0.
 _TEST = {"corpus": "wikitext-2", "tokenizer": "bpe", "d_model": 128, "n_layers": 6, "n_heads": 8, "hold": 0.7}
 _TOY = {"corpus": "embedded", "tokenizer": "char", "d_model": 32, "n_layers": 2, "n_heads": 4, "steps": 12}
@@ -61,7 +61,8 @@ class GeometryAnalysis(Replication):
             "readings": 4,
             "size": {"d_model": 32, "n_heads": 4, "n_layers": 2, "max_seq_len": 32},
         }
-        | {"windows": 4, "fits": (1, 100), "sampled": 20, "source_seeds": 2, "source": _SOURCE["quick"]},
+        | {"windows": 4, "fits": (1, 100), "sampled": 20, "source_seeds": 2, "source": _SOURCE["quick"]}
+        | {"longer": 1},
         "reference": REFERENCE
         | _FULL
         | {"steps": 300, "size": {"d_model": 64, "n_heads": 8, "n_layers": 2}}
@@ -111,30 +112,32 @@ class GeometryAnalysis(Replication):
         self.verdicts("equal_time", self.confirmed(timed), "the time of the twin's steps")
 
     def show_paths(self, curved: dict[str, Any]) -> None:
-        """The replicated runs of `geometric`, and one of that variant from each other start."""
+        """Longer runs of `geometric`: every seed from the published start, and one from each other start."""
         size, count = self.source_size, self.amounts["windows"]
         length = min(size["max_seq_len"], len(self.source_data.valid) - 1)
         windows = self.source_data.valid.long().unfold(0, length + 1, length)
         windows = windows[:: max(1, len(windows) // count)][:count]
         self.ids, self.targets = windows[:, :-1], windows[:, 1:]
-        others = [curved | {"curvature_start": start, "seed": self.source_seeds[0]} for start in STARTS[1:]]
-        others_ran = sweep(others, **self.source | self.where).assign(start=STARTS[1:])
-        runs = pd.concat([self.runs_of("geometric").assign(start="published"), others_ran])
-        self.every_run = pd.MultiIndex.from_frame(runs[["start", "seed"]])  # so that a diverged one counts
+        begun = [("published", x) for x in self.source_seeds] + [
+            (x, self.source_seeds[0]) for x in STARTS[1:]
+        ]
+        self.every_run = pd.MultiIndex.from_tuples(
+            begun, names=["start", "seed"]
+        )  # a diverged one counts too
+        longer = {name: self.amounts["longer"] * self.source[name] for name in ("steps", *self.EVERY)}
+        specs = [curved | {"curvature_start": start, "seed": seed} for start, seed in begun]
+        runs, self.steps = sweep(specs, **self.source | longer | self.where), longer["steps"]
         self.heads = pd.concat(map(self._through_training, map(load_run, runs.run_id)), ignore_index=True)
         self.heads["kind"] = kind(self.heads.curvature)
-        self.first, self.one_seed = (
-            self.heads[self.heads.seed == self.source_seeds[0]],
-            f"{self.source_shape}, 1 seed",
-        )
-        self.seeded = f"{self.source_shape}, {len(self.source_seeds)} seeds"
+        self.first, shape = self.heads[self.heads.seed == self.source_seeds[0]], self.source_shape(**longer)
+        self.one_path, self.seeded = f"{shape}, 1 seed", f"{shape}, {len(self.source_seeds)} seeds"
         self.counted = f"{self.seeded}; 1 for each start but the published one"
-        self.result("paths", plots.paths, self.first, self.one_seed)
+        self.result("paths", plots.paths, self.first, self.one_path)
 
     def show_settling(self) -> None:
         """Over the heads, the mean of κ and of its size, until the rate starts to fall and after."""
         heads = self.heads.assign(curvature_size=self.heads.curvature.abs())
-        measures, self.held = ["curvature", "curvature_size"], self.source["hold"] * self.source["steps"]
+        measures, self.held = ["curvature", "curvature_size"], self.source["hold"] * self.steps
         table = heads.groupby(["start", "seed", "step"], sort=False)[measures].mean().reset_index()
         caption = f"{self.counted}; the rate falls from step {self.held:.0f}"
         self.result("settling", charts.lines, table, caption, x="step", y=measures, by="start")
@@ -163,10 +166,8 @@ class GeometryAnalysis(Replication):
             )
 
         look: Any = {"x": "head", "y": "block", "value": "curvature κ", "limit": 2}
-        last = pd.concat(
-            placed(self.first, x, self.source["steps"]).assign(panel=f"{x} start") for x in STARTS
-        )
-        self.save("map", anatomy.heatmaps, last, f"{self.one_seed}, last step", **look)
+        last = pd.concat(placed(self.first, x, self.steps).assign(panel=f"{x} start") for x in STARTS)
+        self.save("map", anatomy.heatmaps, last, f"{self.one_path}, last step", **look)
         shown = self.reference("paths", self.first) if self.leads_with_reference else self.first
         steps = sorted(shown.step.unique().tolist())
         return Explorer(
@@ -176,7 +177,7 @@ class GeometryAnalysis(Replication):
         )
 
     def show_census(self) -> None:
-        ends = self.heads[self.heads.step.isin([0, self.source["steps"]])]
+        ends = self.heads[self.heads.step.isin([0, self.steps])]
         counts = pd.crosstab([ends.start, ends.step, ends.seed], ends.kind).reindex(
             columns=KINDS, fill_value=0
         )
@@ -193,7 +194,8 @@ class GeometryAnalysis(Replication):
         kinds = self.habits[["seed", "layer", "head", "kind"]].astype({"layer": float, "head": float})
         edits = edits.merge(kinds, "left")
         edits["what"] = ("one " + edits.kind + " head").fillna("every head") + ", " + edits.edit
-        self.scored = f"{self.seeded}; {self.targets.numel():,} validation tokens"
+        self.scored = f"{self.source_shape()}, {len(self.source_seeds)} seeds"
+        self.scored += f"; {self.targets.numel():,} validation tokens"
         self.result(
             "edits", charts.points, edits.sort_values("what"), self.scored, x=["loss_change"], by="what"
         )
@@ -206,6 +208,7 @@ class GeometryAnalysis(Replication):
     def show_causality(self) -> None:
         self.pair = {x: load_run(self.runs_of(x).run_id.iloc[0]) for x in ("geometric", "geometric-twin")}
         moves = influence(self.pair["geometric"].model, self.ids[0, :24], self.source_data.vocab_size)
+        self.one_seed = f"{self.source_shape()}, 1 seed"
         self.leak = moves[moves.position < moves.changed].change.max()
         assert self.leak == 0
         table = anatomy.grids({"geometric": moves.pivot_table("change", "changed", "position")})
@@ -237,7 +240,7 @@ class GeometryAnalysis(Replication):
 
     def assess(self) -> None:
         shares = self.counts.div(self.counts.sum(axis=1), axis=0)
-        last, first = (shares.xs(x, level="step").reindex(self.every_run) for x in (self.source["steps"], 0))
+        last, first = (shares.xs(x, level="step").reindex(self.every_run) for x in (self.steps, 0))
         perplexity, loss = by_seed(self.replicated, "perplexity"), by_seed(self.replicated)
         ratio, curved = perplexity.div(perplexity["geometric-twin"], axis=0), ["hyperbolic", "spherical"]
         lower = _claim(
@@ -251,7 +254,7 @@ class GeometryAnalysis(Replication):
         reached = _claim(*split, "the same from the three other starts", "above", 0.4)
         rows += [
             self.judged(kept, rarer["published"], first.loc["published", curved].min(axis=1), self.seeded),
-            self.judged(reached, rarer[STARTS[1:]], scale=f"{self.one_seed} for each start"),
+            self.judged(reached, rarer[STARTS[1:]], scale=f"{self.one_path} for each start"),
         ]
         flat = _claim(
             "Few heads are flat", "under 2%", "their share, published start", "below", 0.02, "before training"

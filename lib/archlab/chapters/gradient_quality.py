@@ -224,7 +224,7 @@ class GradientQuality(Replication):
         warm, unpenalised = self.source_size["ortho_warmup"] * steps, self.runs_of("A1 FAVOR+")
         # The worst head varies widely between seeds, so this test has more of them.
         strong = self.each_seed({_STRONG: tested[_STRONG]}, self.seeds_for("penalty_seeds"), **self.source)
-        more = f"{self.source_shape}, {len(strong)} seeds; {len(unpenalised)} for the control"
+        more = f"{self.source_shape()}, {len(strong)} seeds; {len(unpenalised)} for the control"
         for label in ("A4 + penalty", _A5):
             test = f"GradError of {label[:2]}, worst block, after warm-up"
             close = _claim("Feedback's gradients are close to backprop's", "GradError < 0.1", test, 0.1)

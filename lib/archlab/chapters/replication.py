@@ -61,11 +61,13 @@ class Replication(Chapter):
         seeds = self.source_seeds
         self.replicated = runs = self.each_seed(variants, seeds, split=split, **self.source)
         self.source_size = load_run(runs.run_id[0]).settings
-        text = "{corpus} by {tokenizer}".format(**self.source)
-        self.source_shape = f"{text}, {WHOLE_SHAPE.format(**self.source_size)}"
-        self.at_source = f"{self.source_shape}, {len(seeds)} seeds, {split.replace('valid', 'validation')}"
+        self.at_source = f"{self.source_shape()}, {len(seeds)} seeds, {split.replace('valid', 'validation')}"
         self.against_first("source", runs, self.at_source)
         return runs
+
+    def source_shape(self, **changes: Any) -> str:
+        text = "{corpus} by {tokenizer}".format(**self.source)
+        return f"{text}, {WHOLE_SHAPE.format(**{**self.source_size, **changes})}"
 
     def source_jobs(self, variants: Specs, **changes: Any) -> dict[str, Job]:
         size = self.source | changes
