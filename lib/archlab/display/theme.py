@@ -84,15 +84,16 @@ def legend_text(name: object) -> str:
 def colours(names: Iterable[Any]) -> dict[Any, str]:
     """A variant's colour comes from its name, so it keeps it from one figure to the next.
 
-    Blue is the baseline's. Where two names want one colour, the later in the alphabet takes the next.
+    Blue is the baseline's, and goes to another only if the baseline is absent and no other colour is left.
+    Where two names want one colour, the later in the alphabet takes the next.
     """
     names = list(dict.fromkeys(names))
     free: list[int] = []
     found = {"baseline": PALETTE[0]}
     for name in sorted(set(names) - {"baseline"}, key=str):
-        free = free or [*range(1, 7)]
+        free = free or [*range("baseline" in names, 7)]
         wanted = 1 + zlib.crc32(str(name).encode("utf-8", "replace")) % 4  # light blue and black come last
-        free.remove(place := min(free, key=lambda place: (place > 4, (place - wanted) % 4)))
+        free.remove(place := min(free, key=lambda place: (place == 0, place > 4, (place - wanted) % 4)))
         found[name] = PALETTE[place]
     return {name: found[name] for name in names}
 
