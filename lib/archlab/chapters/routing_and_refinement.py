@@ -43,6 +43,7 @@ from archlab.tasks.parsing.treebank import read_splits
 _PASSES, _PENALTIES, _MOST_WORDS = (1, 2, 3, 5), (0.0, 0.01, 0.1), 30
 _HALTING = {f"halting, penalty {x:g}": {"halting": True, "ponder_penalty": x} for x in _PENALTIES}
 _SORTING = "sorting {sort_items} items, d={d_model}, L={n_layers}, {steps} steps"
+_PARSING = "d={d_model}, L={n_layers}, {steps} steps"
 _INNER = ["inner_loss", "attn_entropy_mean", "route_entropy_mean", "ms_forward"]
 _SOURCE, _SOURCE_SCALE = "Pointer-over-Heads", "d=512, H=8, 6 blocks"
 _FULL = {
@@ -86,7 +87,7 @@ class RoutingAndRefinement(Chapter):
         | {"parser": {"epochs": 1, "steps": 30, "d_model": 32, "n_layers": 1, "batch_size": 4}},
         "reference": REFERENCE
         | _FULL
-        | {"steps": 200, "parser": {"epochs": 5}, "size": {"d_model": 64, "n_heads": 4, "n_layers": 2}},
+        | {"steps": 200, "parser": {"epochs": 10}, "size": {"d_model": 64, "n_heads": 4, "n_layers": 2}},
         "large": LARGE | _FULL | {"parser": {"epochs": 100}, "size": WIDE},
     }
 
@@ -156,9 +157,8 @@ class RoutingAndRefinement(Chapter):
                 "lr": rate["deeper" if n > 1 else "poh-twin"],
             }
             axes[f"blocks × {n}"] = {"variant": "poh-twin", **deeper}
-        runs = [its | {"seed": seed} for seed in few for its in axes.values()]
-        self.ablated = self.sweep(runs, variant="poh-refine", lr=rate["poh-refine"], split=study.split)
-        self.ablated["variant"] = list(axes) * len(few)
+        shared = self.settings | {"variant": "poh-refine", "lr": rate["poh-refine"]}
+        self.ablated = self.each_seed(axes, few, corpus=self.text, split=study.split, **shared)
         table, self.scarce = (
             self.ablated[["variant", "seed", "score", *COSTS]],
             f"{self.scale(study)}, seeds: {len(few)}",
@@ -182,10 +182,12 @@ class RoutingAndRefinement(Chapter):
 
     def explore_halting(self, study: Study) -> Explorer:
         lines, runs = self.windows[:6, :64], self.ablated[self.ablated.seed == self.few(study)[0]]
-        halters = {x.ponder_penalty: x.run_id for x in runs[runs.variant.isin(_HALTING)].itertuples()}
+        halters = {
+            x.ponder_penalty: load_run(x.run_id).model for x in runs[runs.variant.isin(_HALTING)].itertuples()
+        }
 
         def pondered(penalty: float) -> pd.DataFrame:
-            used = passes_used(load_run(halters[penalty]).model, lines)
+            used = passes_used(halters[penalty], lines)
             return pd.DataFrame(
                 {"line": line, "token": self.data.decode([token]), "value": int(count)}
                 for line, (tokens, row) in enumerate(zip(lines, used, strict=True))
@@ -234,9 +236,8 @@ class RoutingAndRefinement(Chapter):
             predict(parser, bank.tokenizer, gold)
             parsed.loc[row, "words_per_s"] = len(gold.heads) / (time.perf_counter() - began)
         terms = f"gold tokens, {'gold tags' if bank.tokenizer.tags else 'no tags'}, punctuation scored"
-        self.parsed_at = (
-            f"{bank.name} treebank, test, {recipes['poh']['steps']} steps, seeds: {len(few)}; {terms}"
-        )
+        shape = _PARSING.format(**load_run(parsed.run_id.iloc[-1]).settings)
+        self.parsed_at = f"{bank.name} treebank, test, {shape}, seeds: {len(few)}; {terms}"
         columns = ["variant", "seed", "uas", "las", "uas_no_punct", "las_no_punct", "words_per_s", *COSTS]
         self.parsed, self.bank, self.parser = (
             parsed[[*columns, "gold_tags", "shared_sentences"]],
@@ -333,8 +334,8 @@ class RoutingAndRefinement(Chapter):
             lower("Routing helps on text", self.routers, "poh", "poh-twin", "poh-uniform"),
             lower("Routing helps on text", self.routers, "poh", "poh-uniform"),
             lower("Refinement helps on text", self.on_text, "poh-refine", "poh", "deeper"),
-            lower("Routing helps in sorting", sorting, "poh", "poh-twin"),
-            lower("Refinement helps in sorting", sorting, "poh-refine", "poh"),
+            lower("Routing helps in sorting", sorting, "poh", "poh-twin", "poh-uniform"),
+            lower("Refinement helps in sorting", sorting, "poh-refine", "poh", "deeper"),
             fading.assess(np.minimum(second, second - third), scale=self.on_text.scale),
         ]
         ratio = by_seed(self.saving, "time_ratio").reindex(index=loss.index, columns=[*_HALTING][1:])
