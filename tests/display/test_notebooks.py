@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 
 import archlab
+from archlab.chapters.your_own_variant import EXAMPLE
 from archlab.display.runner import run_notebooks
 from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.settings import Settings
+from archlab.runs.variants import PARSERS
 from helpers import ROOT
 
 EIGHT = "notebooks/08_your_own_variant.ipynb"
@@ -99,10 +101,12 @@ SEEDED = {
     "source_seeds": ["source_scores"],
     "recipe_seeds": ["source_recipes"],
     "sorting_seeds": ["sorting"],
-    "standard_seeds": ["standard", "standard_scores", "standard_halting"],
+    "standard_seeds": ["standard", "standard_scores", "standard_halting", "standard_recall"],
     "routing_seeds": ["standard_routing_scores"],
     "standard_sorting_seeds": ["standard_sorting"],
+    "linear_recall_seeds": ["standard_linear_recall"],
 }
+EWT_BATCHES = 217  # in an epoch of that treebank, which the tests do not download
 
 
 def stated_size(scale):
@@ -120,6 +124,10 @@ def planned_sizes(plan):
     yield usual | {"corpus": PROTOCOLS["standard"].corpus} | PROTOCOLS["standard"].settings
     if "source" in plan:
         yield usual | plan["source"]
+    if "longer" in plan:
+        yield usual | plan["source"] | {"steps": plan["longer"] * plan["source"]["steps"]}
+    if "parser" in plan:
+        yield PARSERS["poh"] | {"steps": EWT_BATCHES * plan["parser"]["epochs"]}
     for task in {"sorting", "recall", "linear_recall"} & plan.keys():
         yield from (usual | {"d_model": 64, "n_layers": depth} | plan[task] for depth in (1, 2))
 
@@ -145,6 +153,8 @@ def mismatches(folder, plan):
         yield from [key] * (counts != {plan[key]})
     if "penalty_seeds" in plan and plan["penalty_seeds"] not in {*tables["claims"].seeds}:
         yield "penalty_seeds"
+    if "rivals" in plan and {*tables["all_variants"].variant} != {EXAMPLE, *plan["rivals"]}:
+        yield "rivals"
     for name, table in tables.items():
         if {"verdict", "steps"} <= {*table} and "rung" not in table:
             controls = table[table.verdict == "control"].steps.astype(int).astype(str)
@@ -166,18 +176,20 @@ def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
     changes = [{"steps": 301}, {"corpus": "other"}, {"size": plan["size"] | {"n_layers": 7}}, {"seeds": 6}]
     if "source" in plan:
         changes += [{"source": plan["source"] | {"batch_size": 5}}]
-    changes += [{key: 19} for key in plan if key in (*SEEDED, "penalty_seeds")]
+    changes += [{key: 19} for key in plan if key in (*SEEDED, "penalty_seeds", "longer")]
+    changes += [{"parser": {"epochs": 3}}] * ("parser" in plan)
+    changes += [{"rivals": [*plan.get("rivals", ()), "other"]}] * ("rivals" in plan)
     for change in changes:
         assert [*mismatches(folder, plan | change)], f"a plan with {change} would pass too"
 
 
-def test_no_claim_about_text_or_sorting_rests_on_a_run_smaller_than_both_its_sources_and_standard():
+def test_no_claim_rests_on_a_trained_model_smaller_than_both_its_sources_and_standard():
     claims = pd.concat(map(pd.read_csv, ROOT.glob("figures/reference/*/claims.csv"))).dropna(subset="scale")
     standard = PROTOCOLS["standard"].settings
-    trained = claims[
-        claims.scale.str.contains(r"(?: by \w+|^sorting \d+ items), d=") & ~claims.at_source_scale
-    ]
-    assert len(trained) > 10
+    trained = claims[claims.scale.str.contains(" steps") & ~claims.at_source_scale]
+    trained = trained[~trained.scale.str.startswith("graphs of")]  # these fit one head, and train no model
+    assert len(trained) > 15
     for claim in trained.itertuples():
-        size = stated_size(claim.scale)
-        assert all(int(size[x]) >= standard[x] for x in ("d_model", "n_layers", "steps")), claim.statement
+        width, depth, steps = (int(stated_size(claim.scale)[x]) for x in ("d_model", "n_layers", "steps"))
+        assert width**2 * depth >= standard["d_model"] ** 2 * standard["n_layers"], claim.statement
+        assert steps >= standard["steps"], claim.statement

@@ -13,6 +13,7 @@ from archlab.chapters.chapter import (
     QUICK,
     REFERENCE,
     WIDE,
+    Measured,
     Specs,
     by_seed,
     diagnostics,
@@ -45,10 +46,13 @@ _COST: dict[str, Any] = {"x": "length", "y": ["ms", "mib"], "by": "kernel", "log
 # A setting in which softmax learns recall in a few hundred steps.
 _RECALL = {"task": "recall", "d_model": 64, "n_heads": 1, "n_layers": 2, "d_ff": 64, "positions": "learned"}
 _RECALL |= {"qk_norm": False, "init_std": 0.1, "tie_embeddings": False, "audit": False}
+_RECALL_SHAPE = (
+    "recall of {recall_pairs} pairs in {max_seq_len} tokens, d={d_model}, L={n_layers}, {steps} steps"
+)
 _FULL = {"few_seeds": 2, "draws": 20, "pretrained": "distilbert/distilgpt2", "handed": [64, 256, 1024, 4096]}
 _FULL |= {"lengths": [2**n for n in range(6, 15)], "recall": {"steps": 1000, "batch_size": 32}}
 _FULL |= {"linear_recall": {"steps": 500, "batch_size": 32, "seeds": 4}}
-_FULL |= {"source_seeds": 3, "standard_seeds": 3}
+_FULL |= {"source_seeds": 3, "standard_seeds": 5, "linear_recall_seeds": 3}
 
 
 def _beside_uniform(table: pd.DataFrame) -> pd.DataFrame:
@@ -75,10 +79,9 @@ def _similarity(runs: pd.DataFrame) -> pd.DataFrame:
     return diagnostics(runs, *measures).groupby(keys, sort=False)[measures].mean().reset_index()
 
 
-def _at_step(similarity: pd.DataFrame, step: int, variants: list[str], seeds: Any) -> pd.DataFrame:
-    """A row for each variant and seed, which is NaN if that run diverged."""
-    ended = similarity[similarity.step == step].set_index(["variant", "seed"])
-    return ended.reindex(pd.MultiIndex.from_product([variants, seeds]))
+def _at_step(runs: pd.DataFrame, similarity: pd.DataFrame, step: int) -> pd.DataFrame:
+    """Each run with its similarity, which is NaN if it diverged or has softmax attention."""
+    return runs.merge(similarity[similarity.step == step], "left", on=["variant", "seed"])
 
 
 def _faithful(where: str) -> Claim:
@@ -104,7 +107,7 @@ class AttentionSimilarity(Replication):
             "size": {"d_model": 32, "n_heads": 2, "n_layers": 2, "max_seq_len": 32},
         }
         | {"draws": 2, "pretrained": "", "handed": [64], "lengths": [64, 256, 1024]}
-        | {"source": OKADFA["quick"], "source_seeds": 2, "standard_seeds": 2}
+        | {"source": OKADFA["quick"], "source_seeds": 2, "standard_seeds": 2, "linear_recall_seeds": 2}
         | {name: {"steps": 4, "batch_size": 4, "max_seq_len": 24} for name in ("recall", "linear_recall")},
         "reference": REFERENCE
         | _FULL
@@ -195,22 +198,19 @@ class AttentionSimilarity(Replication):
 
     def show_trade(self, study: Study, levers: Specs) -> None:
         few = self.few(study)
-        runs = [lever | {"seed": seed} for lever in levers.values() for seed in few]
-        pulled = self.sweep(runs, variant="favor", lr=rates(study)["favor"])
-        pulled["variant"] = [name for name in levers for _ in few]
-        at_end = _similarity(pulled[pulled.variant != "softmax twin"])
-        at_end = at_end[at_end.step == self.settings["steps"]]
-        trade = pulled[["variant", "seed", "score", *COSTS]].merge(at_end, how="left")
+        shared = self.settings | {"variant": "favor", "lr": rates(study)["favor"]}
+        runs = self.each_seed(levers, few, corpus=self.text, **shared)
+        found = _similarity(runs[runs.variant != "softmax twin"])
+        trade = _at_step(runs[["variant", "seed", "score", *COSTS]], found, self.settings["steps"])
         caption = f"{self.scale(study)}, seeds: {len(few)}, validation"
         self.result("trade", charts.points, trade, caption, x=["score", *_SCORES], by="variant", **_BAR)
 
     def show_local(self, variants: Specs) -> None:
-        self.local = self.at_standard_size(variants)
-        runs, steps = self.local.runs, self.local.control.settings.steps
-        self.local_similarity = found = _similarity(runs[runs.variant != "favor-twin"])
-        table = runs[["variant", "seed", "lr", "score"]].merge(found[found.step == steps], how="left")
+        runs, control, self.local_scale = self.at_standard_size(variants)
+        found = _similarity(runs[runs.variant != "favor-twin"])
+        self.local = _at_step(runs[["variant", "seed", "lr", "score"]], found, control.settings.steps)
         view = {"x": ["score", "attn_sim"], "by": "variant"} | _BAR
-        self.result("standard", charts.points, table, self.local.scale, **view)
+        self.result("standard", charts.points, self.local, self.local_scale, **view)
 
     @property
     def recall(self) -> dict[str, Any]:
@@ -224,10 +224,7 @@ class AttentionSimilarity(Replication):
         return {**self.recall, "tune": False, **self.amounts["linear_recall"]}
 
     def _recall_scale(self, study: Study) -> str:
-        shape = (
-            "recall of {recall_pairs} pairs in {max_seq_len} tokens, d={d_model}, L={n_layers}, {steps} steps"
-        )
-        return f"{shape.format(**study.settings[study.baseline])}, {self.sample(study)}"
+        return f"{_RECALL_SHAPE.format(**study.settings[study.baseline])}, {self.sample(study)}"
 
     def show_recall(self, study: Study) -> None:
         answers = pd.concat(
@@ -256,6 +253,15 @@ class AttentionSimilarity(Replication):
         caption = f"recall models trained with softmax, kernel swapped afterwards; seeds: {len(runs)}"
         caption += f", {study.split}"
         self.result("recall_swapped", charts.points, handed, caption, x=["accuracy"], by="kernel")
+
+    def _standard_recall(self, name: str, variants: Specs, seeds: str) -> Measured:
+        found = self.at_standard_size(variants, seeds, _RECALL_SHAPE, task="recall")
+        table = found.runs[["variant", "seed", "lr", "score", "accuracy", *COSTS[:2]]]
+        self.result(name, charts.points, table, found.scale, x=["accuracy"], by="variant")
+        return found
+
+    def show_standard_recall(self, variants: Specs) -> None:
+        self.recalled = self._standard_recall("standard_recall", variants, "standard_seeds")
 
     def show_cost(self) -> None:
         cost = attention_cost(self.amounts["lengths"], n_heads=4, head_dim=32, n_features=128)
@@ -317,6 +323,11 @@ class AttentionSimilarity(Replication):
             "linear_recall", charts.points, table, self._recall_scale(study), x=["accuracy"], by="variant"
         )
 
+    def show_standard_linear_recall(self, variants: Specs) -> None:
+        self.linear_recalled = self._standard_recall(
+            "standard_linear_recall", variants, "linear_recall_seeds"
+        )
+
     def show_linear_cost(self) -> None:
         self.cost = linear_cost([length for length in self.amounts["lengths"] if 256 <= length <= 8192], 9)
         self.timed = (
@@ -324,8 +335,8 @@ class AttentionSimilarity(Replication):
         )
         self.result("linear_cost", charts.lines, self.cost, self.timed, **_COST)
 
-    def linear_claims(self, on_text: Study, recall: Study) -> list[dict[str, Any]]:
-        accuracy, rows = by_seed(recall.runs, "accuracy"), []
+    def linear_claims(self, on_text: Study) -> list[dict[str, Any]]:
+        accuracy, rows = by_seed(self.linear_recalled.runs, "accuracy"), []
         longest = self.cost[self.cost.length == self.cost.length.max()].set_index("kernel")
         for variant, name in {"gated-delta": "gated delta", "taylor": "Taylor"}.items():
             found = on_text.table.set_index("variant").loc[variant]
@@ -335,7 +346,7 @@ class AttentionSimilarity(Replication):
             )
             recalls = _ours(f"{variant} recalls", "share of queries answered", None, "above", 0.95)
             rows += [
-                recalls.assess(accuracy[name], scale=self._recall_scale(recall)),
+                recalls.assess(accuracy[variant], scale=self.linear_recalled.scale),
                 near.assess_interval(
                     found.difference, found.ci_low, found.ci_high, found.seeds, self.tested(on_text)
                 ),
@@ -344,7 +355,7 @@ class AttentionSimilarity(Replication):
         return rows
 
     def source_claims(self) -> list[dict[str, Any]]:
-        ended = _at_step(self.long, self.source["steps"], ["favor", "favor-ortho"], self.source_seeds)
+        ended = _at_step(self.replicated, self.long, self.source["steps"]).set_index(["variant", "seed"])
         plain, penalised = ended.loc["favor"], ended.loc["favor-ortho"]
         test, its = "favor-ortho's minus favor's", "2 layers, 5,000 steps on WikiText-2"
         helps = Claim("The penalty raises AttnSim", "OKADFA", "", test, None, "above", 0, its)
@@ -354,23 +365,21 @@ class AttentionSimilarity(Replication):
             self.judged(helps, penalised.attn_sim - plain.attn_sim),
         ]
 
-    def local_claims(self, recall: Study) -> list[dict[str, Any]]:
-        local, window, tested = "favor-local", "window only", self.local.scale
-        loss, accuracy = by_seed(self.local.runs), by_seed(recall.runs, "accuracy")
-        ended = _at_step(
-            self.local_similarity, self.local.control.settings.steps, [local, window], loss.index
-        )
+    def local_claims(self) -> list[dict[str, Any]]:
+        local, window, tested = "favor-local", "window only", self.local_scale
+        loss, similarity = by_seed(self.local), by_seed(self.local, "attn_sim")
+        accuracy = by_seed(self.recalled.runs, "accuracy")
         close = _ours("favor-local matches softmax", "AttnSim after training", window, "above", 0.95)
         free = _ours("favor-local costs no loss", "loss minus the twin's", window, "below", 0.02)
         recalls = _ours("favor-local recalls like softmax", "accuracy lost", window, "below", 0.02)
-        lost = accuracy.rsub(accuracy.softmax, axis=0)
+        lost = accuracy.rsub(accuracy["favor-twin"], axis=0)
         return [
-            close.assess(ended.loc[local].attn_sim, ended.loc[window].attn_sim, tested),
+            close.assess(similarity[local], similarity[window], tested),
             free.assess(loss[local] - loss["favor-twin"], loss[window] - loss["favor-twin"], tested),
-            recalls.assess(lost["as favor-local"], lost[window], self._recall_scale(recall)),
+            recalls.assess(lost[local], lost[window], self.recalled.scale),
         ]
 
-    def assess(self, recall: Study, *linear: Study) -> None:
+    def assess(self, linear: Study) -> None:
         def faithful(where: str, rows: pd.DataFrame, scale: str) -> dict[str, Any]:
             return _faithful(where).assess(rows.attn_sim, rows.uniform_attn_sim, scale)
 
@@ -382,4 +391,4 @@ class AttentionSimilarity(Replication):
         rows += [
             faithful("on heads trained with softmax", self.real, f"{self.whose}, {len(self.real)} windows")
         ]
-        self.claims([*rows, *self.source_claims(), *self.local_claims(recall), *self.linear_claims(*linear)])
+        self.claims([*rows, *self.source_claims(), *self.local_claims(), *self.linear_claims(linear)])
