@@ -193,3 +193,5 @@ def test_no_claim_rests_on_a_trained_model_smaller_than_both_its_sources_and_sta
         width, depth, steps = (int(stated_size(claim.scale)[x]) for x in ("d_model", "n_layers", "steps"))
         assert width**2 * depth >= standard["d_model"] ** 2 * standard["n_layers"], claim.statement
         assert steps >= standard["steps"], claim.statement
+        if "treebank" not in claim.scale:  # the parsers are wider than `standard`, and have one block fewer
+            assert width >= standard["d_model"] and depth >= standard["n_layers"], claim.statement
