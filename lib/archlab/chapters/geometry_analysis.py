@@ -118,12 +118,10 @@ class GeometryAnalysis(Replication):
         windows = self.source_data.valid.long().unfold(0, length + 1, length)
         windows = windows[:: max(1, len(windows) // count)][:count]
         self.ids, self.targets = windows[:, :-1], windows[:, 1:]
-        begun = [("published", x) for x in self.source_seeds] + [
-            (x, self.source_seeds[0]) for x in STARTS[1:]
-        ]
-        self.every_run = pd.MultiIndex.from_tuples(
-            begun, names=["start", "seed"]
-        )  # a diverged one counts too
+        begun = [("published", seed) for seed in self.source_seeds]
+        begun += [(start, self.source_seeds[0]) for start in STARTS[1:]]
+        # The claims are indexed by this, so that a diverged run counts too.
+        self.every_run = pd.MultiIndex.from_tuples(begun, names=["start", "seed"])
         longer = {name: self.amounts["longer"] * self.source[name] for name in ("steps", *self.EVERY)}
         specs = [curved | {"curvature_start": start, "seed": seed} for start, seed in begun]
         runs, self.steps = sweep(specs, **self.source | longer | self.where), longer["steps"]
