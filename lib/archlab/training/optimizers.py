@@ -14,10 +14,9 @@ from archlab.models.parts.slots import parameters
 from archlab.training.config import TrainingConfig
 from archlab.training.hooks import Hook, hooks
 from archlab.training.muon import Muon
-from archlab.training.roles import by_role
+from archlab.training.roles import FOR_MUON, lr_scale, parameter_groups
 
 _TORCHS = ("state", "param_groups")
-_FOR_MUON = ("matrix", "stack")
 
 
 def lr_at(step: int, settings: TrainingConfig) -> float:
@@ -33,18 +32,11 @@ def lr_at(step: int, settings: TrainingConfig) -> float:
     return settings.lr * (settings.final_lr_scale + (1 - settings.final_lr_scale) * left)
 
 
-def _scale(role: str, settings: TrainingConfig) -> float:
-    """A role's learning rate over `lr`."""
-    if role in _FOR_MUON:
-        return settings.muon_lr_scale if settings.optimizer == "muon" else 1.0
-    return getattr(settings, f"{role}_lr_scale", 1.0)
-
-
 def _built_in(groups: list[dict[str, Any]], settings: TrainingConfig) -> list[torch.optim.Optimizer]:
     if settings.optimizer == "sgd":
         return [torch.optim.SGD(groups, momentum=settings.momentum)]
-    hidden = [group for group in groups if settings.optimizer == "muon" and group["role"] in _FOR_MUON]
-    rest = [group for group in groups if not hidden or group["role"] not in _FOR_MUON]
+    hidden = [group for group in groups if settings.optimizer == "muon" and group["role"] in FOR_MUON]
+    rest = [group for group in groups if not hidden or group["role"] not in FOR_MUON]
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     fused = settings.fast and not any(weight.is_complex() for group in rest for weight in group["params"])
@@ -58,16 +50,12 @@ class Optimizers:
 
     def __init__(self, model: nn.Module, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> None:
         self._parameters = dict(model.named_parameters())
-        groups = [
-            {"params": weights, "role": role, "lr": settings.lr * _scale(role, settings)}
-            | {"weight_decay": 0.0 if role == "vector" else settings.weight_decay}
-            for role, weights in by_role(model).items()
-        ]
+        groups = parameter_groups(model, settings)
         self.hook = next(iter(hooks("optimizer", settings, loaded, param_groups=groups)), None)
         self.ignores_rate = False  # whether a user's was given a rate of its own, which groups override
         self._parts = [self._checked(self.hook, settings)] if self.hook else _built_in(groups, settings)
         self._scales = [
-            float(group["lr"]) / settings.lr if self.hook else _scale(group["role"], settings)
+            float(group["lr"]) / settings.lr if self.hook else lr_scale(group["role"], settings)
             for group in self._groups()
         ]
 

@@ -10,9 +10,11 @@ from archlab.errors import ArchlabError, unknown
 from archlab.models.block import Block
 from archlab.models.parts.start import matrices
 from archlab.models.parts.user_part import UserPart, user_parts
+from archlab.training.config import TrainingConfig
 
 # Muon trains the first two. `other` is any further tensor of two or more dimensions, such as an untied head.
 ROLES = ("matrix", "stack", "embedding", "router", "vector", "other")
+FOR_MUON = ("matrix", "stack")
 _DIMENSIONS = {"matrix": 2, "stack": 3}
 _OPTIMIZERS = {"muon": "matrix", "adamw": "other"}  # what a class's `optimizers` may say
 
@@ -83,3 +85,19 @@ def by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
         if weight.requires_grad:
             found[role.get(weight, _plain_role(weight))].append(weight)
     return found
+
+
+def lr_scale(role: str, settings: TrainingConfig) -> float:
+    """A role's learning rate over `lr`."""
+    if role in FOR_MUON:
+        return settings.muon_lr_scale if settings.optimizer == "muon" else 1.0
+    return getattr(settings, f"{role}_lr_scale", 1.0)
+
+
+def parameter_groups(model: nn.Module, settings: TrainingConfig) -> list[dict[str, Any]]:
+    """The groups that every optimizer is given, each with its `role`, `lr` and `weight_decay`."""
+    return [
+        {"params": weights, "role": role, "lr": settings.lr * lr_scale(role, settings)}
+        | {"weight_decay": 0.0 if role == "vector" else settings.weight_decay}
+        for role, weights in by_role(model).items()
+    ]
