@@ -12,7 +12,7 @@ from archlab.bench.scale import BY_WORD, NANOGPT, Scale
 from archlab.errors import warn
 from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.train import Job
-from archlab.studies.lineup import TUNING_SEED
+from archlab.studies.seeds import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.tuning import tune
 from archlab.training import hardware

@@ -19,7 +19,7 @@ from archlab.display.tables import html
 from archlab.errors import ArchlabError
 from archlab.runs.job import Job
 from archlab.runs.run import load_run
-from archlab.studies.lineup import read_seeds
+from archlab.studies.seeds import read_seeds
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 from archlab.studies.sweeps import read_jobs, sweep

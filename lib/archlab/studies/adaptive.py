@@ -15,7 +15,7 @@ from archlab.progress import say
 from archlab.runs.run import load_run
 from archlab.runs.train import Job
 from archlab.studies import optimum, timing, tuning
-from archlab.studies.lineup import TUNING_SEED
+from archlab.studies.seeds import TUNING_SEED
 from archlab.studies.sequential import LOOKS, Arm, Design, leader
 from archlab.studies.statistics import Rule
 from archlab.studies.study import Study

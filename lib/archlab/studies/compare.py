@@ -24,6 +24,7 @@ from archlab.studies.ladder import Ladder, read_rungs
 from archlab.studies.plan import Plan, revived, source_of
 from archlab.studies.planning import FITTED, line_up
 from archlab.studies.script import Script
+from archlab.studies.seeds import read_seeds
 from archlab.studies.sequential import LOOKS
 from archlab.studies.statistics import Rule
 from archlab.studies.study import Study, train_seeds
@@ -84,7 +85,7 @@ def compare(
     rule = Rule.read({"margin": margin, "level": level})
     specs = lineup.read_variants(variants)
     budget = _minutes(protocol, minutes, seeds, ladder)
-    seed_list = [] if budget and seeds is None else lineup.read_seeds(5 if seeds is None else seeds)
+    seed_list = [] if budget and seeds is None else read_seeds(5 if seeds is None else seeds)
     if budget and tune and 0 < len(seed_list) < LOOKS[0]:
         raise ArchlabError(
             f"under a protocol the same runs tune and judge, which takes at least {LOOKS[0]} seeds"

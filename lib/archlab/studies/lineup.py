@@ -1,4 +1,4 @@
-"""Who takes part in a comparison: the variants as they were asked for, and the seeds."""
+"""Who takes part in a comparison: the variants as they were asked for."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -15,8 +15,7 @@ from archlab.runs.settings import Settings, with_parts
 from archlab.runs.variants import SIZES
 
 Specs = dict[str, Mapping[str, Any]]
-TUNING_SEED = 1_000_000
-_MAX_SEEDS, MAX_POINTS = 10_000, 256
+MAX_POINTS = 256
 # What a ladder can climb.
 SCALE = ("size", "d_model", "n_heads", "n_layers", "d_ff", "max_seq_len", "steps", "batch_size", "grad_accum")
 
@@ -100,15 +99,3 @@ def read_values(what: str, given: Any) -> dict[str, list[Any]]:
         if not 0 < len(lists[name]) <= MAX_POINTS:
             raise ArchlabError(f"the {what} takes from 1 to {MAX_POINTS} values for {name}")
     return lists
-
-
-def read_seeds(seeds: Any) -> list[int]:
-    try:
-        chosen = [s.__index__() for s in seeds] if isinstance(seeds, Iterable) else range(seeds)
-    except (TypeError, AttributeError):
-        raise ArchlabError(f"seeds={seeds!r}: should be a count or a list of whole numbers") from None
-    if not 2 <= len(chosen) <= _MAX_SEEDS or len(set(chosen)) < len(chosen):
-        raise ArchlabError(f"seeds={seeds!r}: a verdict takes from 2 to {_MAX_SEEDS:,} different seeds")
-    if not all(0 <= seed < TUNING_SEED for seed in chosen):
-        raise ArchlabError(f"seeds must be from 0 to {TUNING_SEED - 1:,}; the rest tune and confirm")
-    return list(chosen)

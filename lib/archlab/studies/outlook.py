@@ -13,6 +13,7 @@ from archlab.runs.train import Job
 from archlab.studies import lineup, timing
 from archlab.studies.compare import compare
 from archlab.studies.executors import Local
+from archlab.studies.seeds import read_seeds
 from archlab.studies.sequential import CONTROL_RUNS, LOOKS
 from archlab.studies.sweeps import read_jobs
 from archlab.studies.twins import with_twins
@@ -54,7 +55,7 @@ def expected_time(names: Sequence[str], arguments: Mapping[str, Any], gain: bool
     workers = Local(arguments.get("workers")).at_once(jobs["baseline"].settled([machine]))
     seconds: float = _START_SECONDS + _AUDIT_SECONDS * len(jobs)
     for label, job in jobs.items():
-        count = len(lineup.read_seeds(seeds)) if seeds is not None else 0 if limit else 5
+        count = len(read_seeds(seeds)) if seeds is not None else 0 if limit else 5
         count = count or (CONTROL_RUNS if label in ("baseline", *twins.values()) else LOOKS[0])
         runs = count + _TUNING_RUNS * (arguments.get("tune", True) and not limit)
         seconds += (runs + _GAIN_RUNS * (gain and label == "baseline")) * _run_seconds(job, workers) / workers

@@ -22,6 +22,7 @@ from archlab.studies.adaptive import AdaptiveStudy
 from archlab.studies.compare import carry_out, compare
 from archlab.studies.plan import Plan, read_job, revived
 from archlab.studies.planning import check_one_measure, line_up
+from archlab.studies.seeds import read_seeds
 from archlab.studies.sequential import Design
 from archlab.studies.study import Study
 from archlab.studies.timing import Ratio
@@ -155,7 +156,7 @@ def _with_variants(plan: Plan, specs: lineup.Specs, given: dict[str, Any]) -> Pl
 def _with_seeds(plan: Plan, seeds: Any, study: Study) -> Plan:
     if plan.minutes and not plan.protocol:
         raise ArchlabError("this study chose its own number of runs; ask for it again with more `minutes`")
-    chosen, most = lineup.read_seeds(seeds), study.runs.variant.value_counts().max() if plan.minutes else 0
+    chosen, most = read_seeds(seeds), study.runs.variant.value_counts().max() if plan.minutes else 0
     if len(chosen) < (fewest := max(len(plan.seeds), most)):
         raise ArchlabError(f"seeds={seeds!r} is the number in all, and this study has {fewest} already")
     if isinstance(seeds, int):

@@ -19,8 +19,8 @@ from archlab.runs.run import Run, check_length, load_run
 from archlab.runs.train import Job
 from archlab.studies import caveats, shelf, timing, wording
 from archlab.studies.knockout import knock_out
-from archlab.studies.lineup import read_seeds
 from archlab.studies.plan import Plan, revived
+from archlab.studies.seeds import read_seeds
 from archlab.studies.statistics import judge, means
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.tried import Tried, identity, tried_against

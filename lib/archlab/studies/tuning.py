@@ -14,7 +14,7 @@ import pandas as pd
 from archlab.errors import warn
 from archlab.models.parts.slots import name_of
 from archlab.runs.train import Job
-from archlab.studies.lineup import TUNING_SEED
+from archlab.studies.seeds import TUNING_SEED
 from archlab.studies.sweeps import Sweeper
 
 _REACH, _WIDE_REACH = 8, 24  # doublings from the centre, either way
