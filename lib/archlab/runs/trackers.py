@@ -18,9 +18,9 @@ def check_tracker(log_to: str | None) -> None:
         raise ArchlabError(f"log_to={tool!r} needs that package: run pip install {tool}")
 
 
-def _name(record: Mapping[str, Any]) -> str:
-    variant = "".join(x if x.isalnum() else "-" for x in record["variant"])[-40:]
-    return f"{variant}-seed{record['settings']['seed']}-{record['id'][:8]}"
+def _name(record: Mapping[str, Any], label: str) -> str:
+    plain = "".join(x if x.isalnum() else "-" for x in label)[-40:]
+    return f"{plain}-seed{record['settings']['seed']}-{record['id'][:8]}"
 
 
 def _scores(record: Mapping[str, Any]) -> Row:
@@ -29,10 +29,10 @@ def _scores(record: Mapping[str, Any]) -> Row:
 
 
 @contextmanager
-def _tensorboard(record: Mapping[str, Any], place: str, root: Path) -> Iterator[Send]:
+def _tensorboard(record: Mapping[str, Any], label: str, place: str, root: Path) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
-    folder = (user_path(place) if place else root / "tensorboard") / _name(record)
+    folder = (user_path(place) if place else root / "tensorboard") / _name(record, label)
     with writing_to(folder):
         writer = SummaryWriter(str(folder), purge_step=0, flush_secs=5)  # the history is sent from its start
 
@@ -46,12 +46,12 @@ def _tensorboard(record: Mapping[str, Any], place: str, root: Path) -> Iterator[
 
 
 @contextmanager
-def _wandb(record: Mapping[str, Any], place: str, root: Path) -> Iterator[Send]:
+def _wandb(record: Mapping[str, Any], label: str, place: str, root: Path) -> Iterator[Send]:
     import wandb
 
     entity, _, project = place.rpartition("/")
-    config = record["settings"] | {"variant": record["variant"], "corpus": record["corpus"]["name"]}
-    named = {"id": record["id"], "name": _name(record), "group": record["variant"], "config": config}
+    config = record["settings"] | {"variant": label, "corpus": record["corpus"]["name"]}
+    named = {"id": record["id"], "name": _name(record, label), "group": label, "config": config}
     try:
         quiet = wandb.Settings(silent=True, console="off")
         where: Any = {"entity": entity or None, "project": project or "archlab", "dir": root} | named
@@ -74,14 +74,18 @@ def _wandb(record: Mapping[str, Any], place: str, root: Path) -> Iterator[Send]:
 
 @contextmanager
 def tracking(
-    log_to: str | None, record: Mapping[str, Any], root: Path, past: Sequence[Row]
+    log_to: str | None, record: Mapping[str, Any], root: Path, past: Sequence[Row], label: str | None = None
 ) -> Iterator[Send]:
-    """Send the `past` rows, then each one that is handed over, and at the end the record's scores."""
+    """Send the `past` rows, then each one that is handed over, and at the end the record's scores.
+
+    The run is named and grouped by `label`, which is what a study calls it, or else by its variant.
+    """
     if not log_to:
         yield lambda row: None
         return
     tool, _, place = log_to.partition(":")
-    with {"tensorboard": _tensorboard, "wandb": _wandb}[tool](record, place, root) as send:
+    label = label or record["variant"]
+    with {"tensorboard": _tensorboard, "wandb": _wandb}[tool](record, label, place, root) as send:
         for row in past:
             send(row)
         yield send
