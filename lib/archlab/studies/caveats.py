@@ -65,6 +65,11 @@ def _unnamed_matrices(part: UserPart) -> Iterator[tuple[str, Tensor]]:
                     yield f"{type(module).__name__}.{name}", weight
 
 
+def of_audit(table: pd.DataFrame, audited: bool) -> Iterator[tuple[str, str]]:
+    for label in () if audited else table.variant[table.verdict != "control"]:
+        yield label, "the audit was switched off (audit=False), so a model may have seen what it predicts"
+
+
 def of_twins(
     table: pd.DataFrame, twins: Mapping[str, str], jobs: Mapping[str, Job]
 ) -> Iterator[tuple[str, str]]:

@@ -96,6 +96,7 @@ class Study:
             )
         notes = {label: [*its] for label, its in self._notes.items()}
         for label, note in (
+            *caveats.of_audit(table, self.audited),
             *caveats.of_twins(table, self.twins, self._jobs),
             *caveats.of_verdicts(table, self.margin),
             *caveats.of_timings(self._ratios),
@@ -108,9 +109,16 @@ class Study:
 
     @property
     def caveats(self) -> list[str]:
-        """What a reader must know before trusting the verdicts, a sentence for each variant that has any."""
-        noted = zip(self.table.variant, self.table.get("caveat", ()), strict=False)
-        return [f"Caveat on {label}: {note}." for label, note in noted if note]
+        """What a reader must know before trusting the verdicts. Variants with one caveat share a sentence."""
+        labels: dict[str, list[str]] = {}
+        for label, note in zip(self.table.variant, self.table.get("caveat", ()), strict=False):
+            labels.setdefault(note, []).append(label)
+        return [f"Caveat on {', '.join(its)}: {note}." for note, its in labels.items() if note]
+
+    @property
+    def audited(self) -> bool:
+        """Whether a model that fails the audit is refused, as it is unless `compare` got `audit=False`."""
+        return self.plan is None or self.plan.audit
 
     @property
     def way_on(self) -> str:
@@ -171,6 +179,11 @@ class Study:
 
     @property
     def summary(self) -> list[str]:
+        """The verdicts, then their caveats."""
+        return [*self.verdicts, *self.caveats, *filter(None, [wording.too_small(self)])]
+
+    @property
+    def verdicts(self) -> list[str]:
         """Each verdict as a sentence. Once `gain` has run, it gives a difference's worth in tokens."""
         return wording.verdicts(self.timed_table, self, self._measured.get(self._gain_name, {}))
 
