@@ -1,9 +1,11 @@
 """How archlab tells a user that something is wrong."""
 
 import difflib
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from decimal import Decimal
 
 # Work that runs in the background sets this, since its warnings would land in whichever cell ran last.
 WARNED_BY: ContextVar[Callable[[str], None] | None] = ContextVar("warned_by", default=None)
@@ -24,12 +26,25 @@ def warn(message: str) -> None:
         warnings.warn_explicit(message, ArchlabWarning, "archlab", 0)
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to write out a number of thousands of digits."""
+        return repr(x) if abs(x) < 10**self.maxlong else f"{Decimal(x):.0e}"
+
+
+def brief(value: object) -> str:
+    """Its `repr`, cut short enough for a message however large or deep it is."""
+    writer = _Brief()
+    writer.maxstring = writer.maxother = 200
+    return writer.repr(value)
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> ArchlabError:
     """The error for a name that does not exist, with the nearest one that does."""
     choices = sorted(known)
-    near = difflib.get_close_matches(str(name), choices, n=1)
+    near = difflib.get_close_matches(name if isinstance(name, str) else brief(name), choices, n=1)
     hint = f"did you mean {near[0]!r}?" if near else f"choose from: {', '.join(choices) or '(none)'}"
-    return ArchlabError(f"unknown {kind} {name!r}; {hint}")
+    return ArchlabError(f"unknown {kind} {brief(name)}; {hint}")
 
 
 def first_line(error: BaseException) -> str:

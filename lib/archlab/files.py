@@ -10,12 +10,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from archlab.errors import ArchlabError
 
 _PAUSES = [0.01 * 2**n for n in range(10)]  # seconds
+_DEEPEST_JSON = 100  # levels; whatever walks deeper data may run out of stack
+# Control characters, line separators, marks that reorder text, and what is no character at all.
+_UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -95,13 +99,29 @@ def file_hash(path: Path, algorithm: str = "sha256") -> str:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
+def read_json(content: bytes | str) -> Any:
+    """As `json.loads`, but absurd nesting is a ValueError, like any other fault in the text."""
+    with suppress(RecursionError):
+        level = [value := json.loads(content)]
+        for _ in range(_DEEPEST_JSON):
+            holders = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+            if not (level := [item for holder in holders for item in holder]):
+                return value
+    raise ValueError(f"it is nested more than {_DEEPEST_JSON} levels deep")
+
+
 def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def visible(text: object, keep: str = "") -> str:
+    """With each character that cannot be shown, but those in `keep`, written as Python escapes it."""
+    return _UNSEEN.sub(lambda x: x[0] if x[0] in keep else ascii(x[0])[1:-1], str(text))
+
+
 def as_text(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula; the apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and re.match("'*[-=+@\t]", value) else value
+    return f"'{value}" if isinstance(value, str) and re.match("'*[-=+@\t\r]", value) else value
 
 
 def torchrun_rank() -> int | None:

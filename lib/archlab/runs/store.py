@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from archlab import moved
 from archlab.errors import ArchlabError, warn
-from archlab.files import drafting, file_hash, move, write_atomically, writing_to
+from archlab.files import drafting, file_hash, move, read_json, write_atomically, writing_to
 from archlab.training.loop import Row
 
 FORMAT = 1
@@ -96,7 +96,7 @@ class RunFolder:
     def record(self) -> dict[str, Any] | None:
         path = self.path / RECORD
         try:
-            record: dict[str, Any] = json.loads(path.read_bytes())
+            record: dict[str, Any] = read_json(path.read_bytes())
             if record["format"] > FORMAT:
                 raise ArchlabError(
                     f"{path} has run format {record['format']} and this archlab reads up to {FORMAT}; upgrade"
@@ -135,6 +135,12 @@ class RunFolder:
         for name in (TOKENIZER, WEIGHTS, HISTORY, *({RULE} & record["sha256"].keys())):
             self.checked(name, record)
         return record
+
+    def is_sound(self) -> bool:
+        try:
+            return self.complete() is not None
+        except DamagedError:
+            return False
 
     def set_aside(self, damage: DamagedError, then: str) -> None:
         """Keep a damaged file under another name: it may be the only copy of something."""
@@ -197,13 +203,12 @@ class RunFolder:
             files = {name: (self.path / name).read_bytes() for name in (CHECKPOINTS[0], TOKENIZER, RECORD)}
         except OSError:
             return {}
-        return files if json.loads(files[RECORD])["status"] == "unfinished" else {}
+        return files if read_json(files[RECORD])["status"] == "unfinished" else {}
 
     def unpack(self, files: Mapping[str, bytes]) -> None:
         with self.lock():
-            with suppress(DamagedError):
-                if WEIGHTS not in files and self.complete():  # by another process, meanwhile
-                    return
+            if WEIGHTS not in files and self.is_sound():  # by another process, meanwhile
+                return
             for name in (TOKENIZER, WEIGHTS, HISTORY, RULE, *CHECKPOINTS, RECORD):
                 if name in files:
                     write_atomically(self.path / name, files[name])
@@ -236,7 +241,7 @@ def history_bytes(history: list[Row]) -> bytes:
 
 
 def parse_history(content: bytes) -> list[Row]:
-    rows = map(json.loads, content.splitlines())
+    rows = map(read_json, content.splitlines())
     return [{name: math.nan if value is None else value for name, value in row.items()} for row in rows]
 
 

@@ -1,18 +1,17 @@
 """Reading the seeds that a study is asked for."""
 
 import itertools
-import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, brief
 
 TUNING_SEED = 1_000_000
 _MAX_SEEDS = 10_000
 
 
 def read_seeds(seeds: Any) -> list[int]:
-    asked = f"seeds={reprlib.repr(seeds)}"
+    asked = f"seeds={brief(seeds)}"
     try:
         listed = seeds if isinstance(seeds, Iterable) else range(seeds)
         chosen = [seed.__index__() for seed in itertools.islice(listed, _MAX_SEEDS + 1)]
