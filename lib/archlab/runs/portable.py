@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import warnings
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ for _ in range(int(sys.argv[2]) if len(sys.argv) > 2 else 100):
         ids.append(int(model(padded)[0, len(seen) - 1].argmax()))
 print(decode(ids))
 '''
+_NAMES = ("model.pt2", "generate.py", "tokens.json")
 _LISTED = 'tokens = json.loads((here / "tokens.json").read_bytes())\n'
 _TOKENS = {
     "char": f"{_LISTED}encode = lambda text: [tokens.index(x) for x in text]\n"
@@ -59,10 +62,20 @@ def _graph(model: Any) -> bytes:
     model, saved = private_copy(model).cpu().eval(), io.BytesIO()
     traced, other = torch.randint(model.vocab_size, (2, 1, model.config.max_seq_len), generator=stream("out"))
     try:
-        with torch.no_grad(), seeded("out", libraries=True):
-            program = torch.export.export(private_copy(model), (traced,))
-            torch.testing.assert_close(program.module()(other), model(other), atol=1e-4, rtol=1e-4)
+        with (
+            seeded("out", libraries=True),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+            redirect_stderr(io.StringIO()),  # where torch prints the whole graph if it fails
+        ):
+            with torch.no_grad():
+                # An empty table only rewrites the in-place operations, which autograd might refuse.
+                program = torch.export.export(private_copy(model), (traced.clone(),)).run_decompositions({})
+                expected = model(other)
             torch.export.save(program, saved)
+            for mode in (torch.no_grad, torch.enable_grad):
+                graph = torch.export.load(io.BytesIO(saved.getvalue())).module()
+                with mode():
+                    torch.testing.assert_close(graph(other), expected, atol=1e-4, rtol=1e-4)
     except Exception as error:
         raise ArchlabError(
             f"torch cannot write this model as a graph ({first_line(error)}); what it computes must not "
@@ -75,7 +88,7 @@ def export_model(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> 
     if not isinstance(tokenizer, Tokenizer):
         raise ArchlabError("a parser cannot be exported; `archlab.annotate` writes its trees to a file")
     path = user_path(folder)
-    if there := [name for name in ("model.pt2", "generate.py", "tokens.json") if (path / name).exists()]:
+    if there := [name for name in _NAMES if os.path.lexists(path / name)]:
         raise ArchlabError(f"{path / there[0]} is there already; choose another folder")
     script = _SCRIPT.format(window=model.config.max_seq_len, tokens=_TOKENS[tokenizer.kind])
     files = {"model.pt2": _graph(model), "generate.py": script.encode()}

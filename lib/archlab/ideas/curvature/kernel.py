@@ -50,6 +50,8 @@ class GeometricKernel(SoftmaxKernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]. A query that sees no key gives zeros."""
+        if torch.compiler.is_exporting():  # the fast form branches on the curvatures, which a graph cannot
+            return self.weights(q, k, mask) @ v
         wide, shape = torch.promote_types(q.dtype, torch.float32), (*q.shape[:-1], k.shape[-2])
         hidden = mask.dense(q.shape[-2], k.shape[-2], q.device)
         hidden = hidden[(None,) * (4 - hidden.ndim)]
