@@ -1,5 +1,6 @@
 """Sending a run's history to TensorBoard or to Weights & Biases, as `log_to` asks."""
 
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -45,17 +46,36 @@ def _tensorboard(record: Mapping[str, Any], label: str, place: str, root: Path) 
         send(_scores(record) | {"step": record["step"]})
 
 
+def _wandb_id(run_id: str, project: str, root: Path) -> str:
+    """That of this run's copy in W&B, or else a new one, since W&B never takes a deleted run's id again."""
+    import wandb
+
+    if wandb.setup().settings.mode in ("online", "shared"):
+        try:
+            copies = [run.id for run in wandb.Api().runs(project, {"config.run_id": run_id})]
+        except ValueError:  # the project has yet to be made
+            copies = []
+    else:  # only a copy that was never uploaded is sure not to have been deleted
+        files = root.glob(f"wandb/offline-run-*/run-{run_id}-*.wandb")
+        ids = {file: file.stem.removeprefix("run-") for file in files}
+        uploaded = {its for file, its in ids.items() if file.with_suffix(".wandb.synced").exists()}
+        copies = sorted({*ids.values()} - uploaded)
+    return copies[0] if copies else f"{run_id}-{secrets.token_hex(4)}"
+
+
 @contextmanager
 def _wandb(record: Mapping[str, Any], label: str, place: str, root: Path) -> Iterator[Send]:
     import wandb
 
     entity, _, project = place.rpartition("/")
-    config = record["settings"] | {"variant": label, "corpus": record["corpus"]["name"]}
-    named = {"id": record["id"], "name": _name(record, label), "group": label, "config": config}
+    project = project or "archlab"
+    about = {"variant": label, "corpus": record["corpus"]["name"], "run_id": record["id"]}
+    named: Any = {"name": _name(record, label), "group": label, "config": record["settings"] | about}
     try:
+        named["id"] = _wandb_id(record["id"], f"{entity}/{project}" if entity else project, root)
+        where: Any = {"entity": entity or None, "project": project, "dir": root}
         quiet = wandb.Settings(silent=True, console="off")
-        where: Any = {"entity": entity or None, "project": project or "archlab", "dir": root} | named
-        run = wandb.init(**where, resume="allow", reinit="create_new", settings=quiet)
+        run = wandb.init(**where, **named, resume="allow", reinit="create_new", settings=quiet)
     except Exception as error:
         raise ArchlabError(
             f"Weights & Biases would not start ({first_line(error)}); run `wandb login`, or set "
