@@ -20,8 +20,8 @@ from .runs.train import build as build
 from .runs.train import train as train
 from .studies.ablation import ablate as ablate
 from .studies.compare import compare as compare
+from .studies.saved import list_studies as list_studies
 from .studies.saved import load_study as load_study
-from .studies.shelf import list_studies as list_studies
 from .studies.statistics import judge as judge
 from .studies.sweeps import sweep as sweep
 

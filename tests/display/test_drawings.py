@@ -30,6 +30,25 @@ def test_a_redraw_is_the_picture_of_the_table_itself(tmp_path):
         drawings.redraw(tmp_path)
 
 
+def test_a_figure_replaces_only_what_archlab_wrote(tmp_path):
+    def save(y):
+        table = pd.DataFrame({"x": [1, 2], "y": [3, y], "by": "a"})
+        drawings.save(tmp_path, "a", charts.lines, table, "ours", {"x": "x", "y": "y", "by": "by"})
+
+    save(4)
+    save(5)
+    assert not list(tmp_path.glob("earlier-*"))
+    (tmp_path / "a.png").write_text("retouched")
+    (tmp_path / "a.csv").write_text(edited := "x,y,by\n1,3,b\n2,9,b\n")
+    with pytest.warns(archlab.ArchlabWarning, match="a.png .* kept in earlier-1"):
+        drawings.redraw(tmp_path)
+    with pytest.warns(archlab.ArchlabWarning, match="a.csv .* kept in earlier-1"):
+        save(6)
+    kept = {path.name: path.read_text() for path in tmp_path.glob("earlier-*/*")}
+    assert kept == {"a.png": "retouched", "a.csv": edited}
+    assert pd.read_csv(tmp_path / "a.csv").y.tolist() == [3, 6]
+
+
 def test_a_users_own_plot_is_saved_and_not_listed(tmp_path):
     table = pd.DataFrame({"x": [1, 2], "y": [3, 4], "by": "a"})
     drawings.save(tmp_path, "a", lambda rows: charts.lines(rows, "x", "y", "by"), table, "ours", {})

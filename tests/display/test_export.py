@@ -1,5 +1,6 @@
 """A study's files, read back by other readers."""
 
+import ast
 import base64
 import io
 import shutil
@@ -16,6 +17,7 @@ from PIL import Image
 import archlab
 from helpers import TINY
 
+QUICK = TINY | {"tune": False, "audit": False, "workers": 1, "n_layers": 1}
 ODD = r"=[<b>a_b</b>] & $5% | \x{ #~^ λé"
 
 
@@ -71,10 +73,50 @@ def test_every_file_holds_the_study_and_text_stays_text(study, tmp_path):
         )
         assert done.returncode == 0 and b"Overfull" not in done.stdout
 
-    (folder / "tuning.png").write_text("of an earlier export")
-    (folder / ".exported").write_text((folder / ".exported").read_text() + "tuning.png\n")
-    assert study.export(folder) == report and not (folder / "tuning.png").exists()
+
+def contents(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def test_exporting_again_changes_nothing_or_keeps_the_edited_export(text, tmp_path):
+    study = archlab.compare(["baseline", "classic"], text, 2, **QUICK)
+    study.export(folder := tmp_path / "paper")
+    first = contents(folder)
+    archlab.load_study(study.id).export(folder)
+    assert contents(folder) == first
+    (folder / "repeat.py").write_text("mine")
+    with pytest.warns(archlab.ArchlabWarning, match="in repeat.py, and is now in earlier-1"):
+        study.export(folder)
+    assert contents(folder / "earlier-1") == first | {"repeat.py": b"mine"}
+    assert (folder / "repeat.py").read_bytes() == first["repeat.py"]
     (tmp_path / "table.tex").write_text("mine")
     with pytest.raises(archlab.ArchlabError, match="is not from an export"):
         study.export(tmp_path)
     assert (tmp_path / "table.tex").read_text() == "mine"
+
+
+def test_control_characters_in_labels_break_no_file(text, tmp_path):
+    labels = {"a\nb\x1b": r"a\nb\x1b", "gelu\r": r"gelu\r", "nul\0": r"nul\x00"}
+    variants = dict(zip(labels, [{}, {"activation": "gelu"}, {"variant": "classic"}], strict=True))
+    study = archlab.compare(variants, text, 2, **QUICK)
+    report = study.export(folder := tmp_path / "paper")
+    shown = [*labels.values()]
+    assert pd.read_csv(folder / "table.csv").variant.tolist() == ["a\nb\x1b", "gelu\r", shown[2]]
+    assert len(pd.read_csv(folder / "runs.csv")) == 6
+    assert (
+        first_column(MarkdownIt().enable("table").render((folder / "table.md").read_text("utf-8"))) == shown
+    )
+    assert first_column(report.read_text("utf-8")) == first_column(study._repr_html_()) == shown
+    for path in (
+        report,
+        *folder.glob("*.svg"),
+        folder / "table.tex",
+        folder / "table.md",
+        folder / "repeat.py",
+    ):
+        assert not set(path.read_bytes()) & set(b"\r\0\x1b"), path.name
+    assert all(ElementTree.parse(path).getroot().tag.endswith("svg") for path in folder.glob("*.svg"))
+    written = ast.walk(ast.parse((folder / "repeat.py").read_bytes()))
+    assert {node.value for node in written if isinstance(node, ast.Constant)} >= labels.keys()

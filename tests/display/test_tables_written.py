@@ -28,6 +28,15 @@ def test_a_label_is_read_back_from_a_heading_and_a_cell(label):
     assert pd.read_csv(io.StringIO(tables.csv_text(table)), dtype=str).iloc[0, 0].removeprefix("'") == label
 
 
+@pytest.mark.parametrize("code", [*range(1, 32), 0x7F, 0x85, 0x2028, 0x202E])
+def test_a_control_character_is_kept_by_csv_and_spelled_out_for_a_reader(code):
+    label = f'a{chr(code)}\r\n"{chr(code)}'
+    table, spelled = pd.DataFrame({"label": [label], "n": [1]}), ascii(label)[1:-1]
+    assert pd.read_csv(io.StringIO(tables.csv_text(table))).values.tolist() == [[label, 1]]
+    assert rows(MarkdownIt().enable("table").render(tables.markdown(table)))[1:] == [[spelled, "1"]]
+    assert rows(tables.html(table))[1:] == [[spelled, "1"]]
+
+
 def test_numbers_keep_their_digits_and_cells_are_not_padded():
     table = pd.DataFrame({"count": [7, 12345678], "value": [0.123456789, 1e-09]})
     assert tables.markdown(table).endswith("| 7 | 0.123456789 |\n| 12345678 | 1e-09 |\n")
@@ -41,7 +50,7 @@ def test_numbers_keep_their_digits_and_cells_are_not_padded():
         ("[x]", "{[}x{]}"),
         ("*", "{*}"),
         ("---", "{-}{-}-"),
-        ("one\n\ntwo", "one  two"),
+        ("one\n\ntwo", r"one{\textbackslash}n{\textbackslash}ntwo"),
         ("Δ≤−1", r"\ensuremath{\Delta}\ensuremath{\leq}\ensuremath{-}1"),
         *((same, same) for same in ["1e5", "007", "日本語", "мир", "Ű", "a‑b"]),
     ],

@@ -20,6 +20,7 @@ import archlab
 from archlab.models.parts.code import KNOWN
 from archlab.runs.registry import REGISTERED
 from archlab.studies import shelf
+from archlab.studies.saved import lost_runs
 from archlab.studies.watch import WATCH, StoppedError, Watch
 from archlab.training.loop import Trainer
 from helpers import TINY
@@ -122,6 +123,36 @@ def test_a_stopped_study_is_listed_and_goes_on(text, workers, monkeypatch):
     assert archlab.list_studies().status.tolist() == ["explored"]
 
 
+@pytest.mark.parametrize("kind", ["explored", "confirmed", "at a length", "under a protocol"])
+def test_a_study_whose_runs_were_deleted_or_damaged_is_resumed(text, tmp_path, kind):
+    size = QUICK | {"seeds": 2, "steps": 4} | ({"score_length": 8} if kind == "at a length" else {})
+    if kind == "under a protocol":
+        size |= {"tune": True, "tokenizer": "char", "protocol": "screen", "seeds": 4}
+    study = archlab.compare(["baseline", "classic"], text, **size)
+    study = study.confirm() if kind == "confirmed" else study
+    listed = archlab.list_studies()
+    deleted, cut, deep, sound, *_ = (archlab.load_run(run_id).path for run_id in study.runs.run_id)
+    untouched = (sound / "run.json").read_bytes()
+    shutil.rmtree(deleted)
+    (cut / "weights.safetensors").write_bytes(b"")
+    (deep / "run.json").write_text("[" * 100_000)
+    with pytest.raises(archlab.ArchlabError, match=f"run {deleted.name} .* missing or damaged.*resume=True"):
+        archlab.load_study(study.id).export(tmp_path / "paper")
+    with pytest.warns(archlab.ArchlabWarning, match="trained again"):
+        again = archlab.load_study(study.id, resume=True, workers=1)
+    pd.testing.assert_frame_equal(*(x.table.drop(columns="train_seconds") for x in (again, study)))
+    assert again.id == study.id and archlab.list_studies().equals(listed) and not lost_runs(again)
+    assert (sound / "run.json").read_bytes() == untouched
+
+
+def test_a_lost_run_is_not_replaced_by_one_of_other_numerics_among_the_old(study, monkeypatch):
+    shutil.rmtree(archlab.load_run(study.runs.run_id[0]).path)
+    monkeypatch.setattr("archlab.runs.numerics.NUMERICS", "other")
+    again = archlab.load_study(study.id, resume=True, workers=1)
+    assert not {*again.runs.run_id} & {*study.runs.run_id}
+    assert archlab.list_studies().id.tolist() == [study.id, again.id]
+
+
 def test_every_idea_and_every_edit_counts_as_tried(study, text):
     archlab.register("gated", feed_forward=Gated, share=2.0)
     others = [archlab.compare(["baseline", name], text, 2, **QUICK) for name in ("gated", "classic")]
@@ -185,6 +216,11 @@ def test_damaged_and_newer_files_are_named_and_left_alone(study):
     record = json.loads(path.read_text())
     for content, message in [
         ("{", "not a whole saved study"),
+        ("[" * 100_000 + "]" * 100_000, "not a whole saved study"),
+        (
+            json.dumps(record | {"measured": {"a": json.loads("[" * 500 + "]" * 500)}}),
+            "not a whole saved study",
+        ),
         (json.dumps(record | {"result": {"runs": {}}}), "not a whole saved study"),
         (json.dumps(record | {"format": 2}), "study format 2"),
     ]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -169,7 +170,8 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
     """Check that a variant, or your FILE.py:Name, is causal and learns. Exits with 1 if not."""
     from archlab.diagnostics.audit import check_audit_length
 
-    if str(length := settings["max_seq_len"]).isdecimal():  # before a model of that length is built
+    # Before a model of that length is built. The settings refuse a longer number themselves.
+    if re.fullmatch(r"\d{1,18}", str(length := settings["max_seq_len"])):
         check_audit_length(int(length))
     report = archlab.audit(archlab.build(variant, vocab_size=vocab_size, **given(settings)))
     show(as_json, {"passed": report.passed, "checks": report.checks}, repr(report))

@@ -1,6 +1,7 @@
 """`archlab compare`, `archlab ablate` and `archlab studies`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from archlab.cli.flags import (
     size_flag,
 )
 from archlab.errors import ArchlabError
+from archlab.files import visible
 
 _STUDY_FLAGS = (
     corpus_flag,
@@ -79,15 +81,15 @@ def _carry_out(
     found = start(**given(options))
     found = found.confirm() if confirm else found
     holders = found, getattr(found, "study", None)
-    names = ("id", "split", "table", "runs", "tuning", "trend", "protocol", "record")
+    names = ("id", "split", "table", "runs", "tuning", "trend", "protocol", "record", "standing", "caveats")
     data = {name: getattr(x, name) for name in names for x in holders[::-1] if hasattr(x, name)}
     if not as_json:  # now, so that the verdict is not held up by the rest, or lost to an error in it
-        click.echo(repr(found))
+        click.echo(visible(repr(found), keep="\n"))
     for name in further:
         more = getattr(found, name)()
         data[name] = more.table if name in ("report_card", "tried") else more
         if not as_json:
-            click.echo(f"\n{_IN_WORDS[name](more)}")
+            click.echo(visible(f"\n{_IN_WORDS[name](more)}", keep="\n"))
     if as_json:
         show(True, data, "")
     if export:
@@ -97,7 +99,7 @@ def _carry_out(
 _IN_WORDS: dict[str, Callable[[Any], str]] = {
     "gain": lambda table: "\n".join(table.in_words),
     "forecast": lambda table: table.to_string(index=False, na_rep="", float_format="{:.3g}".format),
-    "report_card": repr,
+    "report_card": lambda card: repr(replace(card, caveats=[])),  # the study above has said them
     "tried": repr,
 }
 
@@ -156,11 +158,20 @@ def ablate(variants: Sequence[str], vary: dict[str, Any] | None, **options: Any)
     _carry_out(partial(archlab.ablate, variants[0] if len(variants) == 1 else variants, vary), (), **options)
 
 
+def _listing(table: Any) -> str:
+    """Caveats are too long for a column, so each study's are on a line under it."""
+    if table.empty:
+        return "No studies yet; `archlab compare` makes one."
+    heading, *rows = table.drop(columns="caveats").map(visible).to_string(index=False).splitlines()
+    noted = (row + f"\n    {visible(its)}" * bool(its) for row, its in zip(rows, table.caveats, strict=True))
+    return "\n".join([heading, *noted])
+
+
 @click.command()
 @click.argument("study_id", metavar="[STUDY]", required=False)
 @click.option("--add", multiple=True, metavar="VARIANT", help="Judge this variant too.")
 @click.option("--seeds", type=int, help="Train more seeds, up to this many in all.")
-@click.option("--resume", is_flag=True, help="Finish a study that was stopped.")
+@click.option("--resume", is_flag=True, help="Finish a stopped study, and train any lost run again.")
 @click.option("--layer", multiple=True, metavar="FILE.py:NAME", help="Your part, to train more runs of it.")
 @click.option("--tried", is_flag=True, help="List every idea that was tried against this study's control.")
 @click.option("--confirm", is_flag=True, help="Repeat on test data with fresh seeds.")
@@ -181,8 +192,7 @@ def studies(
         if add or seeds or layer or tried or any(x for name, x in options.items() if name != "as_json"):
             raise ArchlabError("name the study too; `archlab studies` alone lists them")
         table = archlab.list_studies()
-        text = table.to_string(index=False) if len(table) else "No studies yet; `archlab compare` makes one."
-        return show(options["as_json"], table, text)
+        return show(options["as_json"], table, _listing(table))
     from archlab.runs.registry import parts_in_file
 
     def reopened(**how: Any) -> Any:

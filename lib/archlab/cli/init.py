@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
+from archlab.display.outputs import write_files
 from archlab.errors import ArchlabError
 from archlab.files import packaged_workbook, user_path, write_atomically
 
 # setup.py puts these in a wheel.
-_PARTS = ("notebooks/*.ipynb", "docs/*.md", "figures/reference/*/*")
-_IGNORED = b".ipynb_checkpoints/\n/data/\n/figures/*\n!/figures/reference/\n"
+_PARTS = ("notebooks/*.ipynb", "docs/*.md", "figures/reference/*/[!.]*.*")
+_IGNORED = b".ipynb_checkpoints/\n.exported\n/data/\n/figures/*\n!/figures/reference/\n"
 
 
 def workbook_files() -> dict[Path, bytes]:
@@ -30,9 +31,10 @@ def init(folder: Path) -> None:
             (folder / name).is_file() and (folder / name).read_bytes() == content
         ):
             raise ArchlabError(f"{folder / name} is there already and differs; choose a new folder")
-    for name, content in (files | {Path(".gitignore"): _IGNORED}).items():
-        if not (folder / name).exists():
-            write_atomically(folder / name, content)
+    for name, content in files.items():
+        write_files(folder / name.parent, {name.name: content})
+    if not (folder / ".gitignore").exists():
+        write_atomically(folder / ".gitignore", _IGNORED)
     count = sum(name.suffix == ".ipynb" for name in files)
     click.echo(
         f"Wrote {count} notebooks to {folder}. In that folder, run `archlab lab` or `archlab figures`."

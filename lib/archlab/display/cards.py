@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,13 +11,17 @@ from matplotlib.figure import Figure
 from archlab.data.corpus import Corpus
 from archlab.data.sources import SPLITS
 from archlab.diagnostics.audit import Report
-from archlab.display import anatomy, plots, report, tables
+from archlab.display import anatomy, plots, report, study_plots, tables
 from archlab.display.export import for_print
+from archlab.display.theme import captioned
 from archlab.errors import ArchlabError
+from archlab.files import visible
 from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import Run
 from archlab.runs.settings import describe
 from archlab.studies import wording
+from archlab.studies.ablation import Ablation
+from archlab.studies.ladder import Ladder
 from archlab.studies.study import Study
 from archlab.studies.tried import Tried
 
@@ -31,7 +34,7 @@ def box(*parts: str) -> str:
 
 
 def _lead(sentences: Iterable[str]) -> str:
-    return "".join(f"<p><b>{escape(sentence)}</b></p>" for sentence in sentences)
+    return "".join(f"<p><b>{tables.as_html(sentence)}</b></p>" for sentence in sentences)
 
 
 def _notes(*sentences: str) -> str:
@@ -39,7 +42,8 @@ def _notes(*sentences: str) -> str:
 
 
 def _small(*sentences: str) -> str:
-    return f'<p style="opacity: 0.75; font-size: 0.9em">{escape(" ".join(filter(None, sentences)))}</p>'
+    text = tables.as_html(" ".join(filter(None, sentences)))
+    return f'<p style="opacity: 0.75; font-size: 0.9em">{text}</p>'
 
 
 def _picture(name: str, figure: Figure) -> str:
@@ -49,7 +53,7 @@ def _picture(name: str, figure: Figure) -> str:
 def study(found: Study) -> str:
     toy = wording.too_small(found)
     return box(
-        _lead(found.summary),
+        _lead(found.verdicts),
         _picture(
             "Each difference in loss, with its interval",
             plots.verdicts(found.table, found.margin, found.level),
@@ -64,9 +68,20 @@ def study(found: Study) -> str:
     )
 
 
-def several(found: Any) -> str:
-    """A ladder or an ablation."""
-    return box(_picture("Each difference in loss", found.plot()), f"<pre>{escape(repr(found))}</pre>")
+def _several(found: Ladder | Ablation, figure: Figure) -> str:
+    text = escape(visible(repr(found), keep="\n"))
+    return box(
+        _picture("Each difference in loss", figure), f'<pre style="white-space: pre-wrap">{text}</pre>'
+    )
+
+
+def ladder(found: Ladder) -> str:
+    return _several(found, plots.ladder(found.table, found.first.margin, found.first.level))
+
+
+def ablation(found: Ablation) -> str:
+    figure = study_plots.ablation(found.table, found.study.margin, found.study.level)
+    return _several(found, captioned(figure, found.study.standing))
 
 
 def tried(found: Tried) -> str:

@@ -9,10 +9,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from archlab.display import anatomy, charts, plots, sentences, study_plots
+from archlab.display.outputs import write_files
 from archlab.display.tables import write_table
 from archlab.display.theme import captioned, png
 from archlab.errors import ArchlabError, unknown
-from archlab.files import write_atomically
+from archlab.files import read_json
 from archlab.plugins import find, ideas
 
 INDEX = "figures.json"
@@ -35,7 +36,7 @@ _PLOTS: dict[str, Callable[..., Figure]] = {
 
 def _index(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / INDEX).read_text("utf-8-sig")))
+        return dict(read_json((folder / INDEX).read_text("utf-8-sig")))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError):
@@ -65,10 +66,9 @@ def save(
         entry = None
     # From the file, so that the picture is the one that a redraw gives. A user's own plot is drawn only now.
     figure = _drawn(folder, name, entry) if entry else captioned(plot(table, **options), caption)
-    write_atomically(folder / f"{name}.png", png(figure))
     entries = sorted((_index(folder) | {name: entry}).items())
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(x, ensure_ascii=False)}" for key, x in entries if x)
-    write_atomically(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
+    write_files(folder, {f"{name}.png": png(figure), INDEX: f"{{\n{lines}\n}}\n".encode()})
 
 
 def _drawn(folder: Path, name: str, entry: dict[str, Any]) -> Figure:
@@ -78,7 +78,7 @@ def _drawn(folder: Path, name: str, entry: dict[str, Any]) -> Figure:
     table = pd.read_csv(path, dtype=dict.fromkeys(entry["real"], float) | dict.fromkeys(text, str))
     if text:  # as written, even where that is "NA" or nothing
         written = pd.read_csv(path, usecols=text, dtype=str, na_filter=False)
-        table[text] = written[text].replace("^'(?='*[-=+@\t])", "", regex=True)
+        table[text] = written[text].replace("^'(?='*[-=+@\t\r])", "", regex=True)
     return captioned(_PLOTS[entry["plot"]](table, **entry["options"]), entry["caption"])
 
 
@@ -96,4 +96,4 @@ def drawings(folder: Path) -> Iterator[tuple[Path, Figure]]:
 
 def redraw(folder: Path) -> None:
     for path, figure in drawings(folder):
-        write_atomically(path, png(figure))
+        write_files(folder, {path.name: png(figure)})

@@ -1,6 +1,5 @@
 """A study, written out as a paper needs it."""
 
-import itertools
 import math
 import os
 import re
@@ -11,19 +10,20 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display import plots, report, tables
+from archlab.display import outputs, plots, report, tables
 from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError, warn
-from archlab.files import move, user_path, write_atomically, writing_to
+from archlab.files import user_path
 from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import load_run
 from archlab.studies.ablation import Ablation
 from archlab.studies.ladder import Ladder
+from archlab.studies.saved import lost_runs
 from archlab.studies.study import CONFIRMING_SEEDS, Study
 from archlab.training.ranks import joined
 
 Files = dict[str, bytes]
-_KINDS, _LIST = ("png", "pdf", "svg"), ".exported"
+_KINDS = ("png", "pdf", "svg")
 _OURS = re.compile(
     r"(\w+=[\w=.]+/)?((verdicts|seeds|curves|tuning|ladder|trend|ablation|table|runs|report)"
     r"\.(png|pdf|svg|csv|md|tex|html)|repeat\.py|source/\w+\.py)"
@@ -64,13 +64,13 @@ def for_print(table: pd.DataFrame, level: float) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _caption(study: Study) -> str:
+def _caption(study: Study, caveats: list[str]) -> str:
     return (
         f"Loss in nats per token (mean ± standard deviation) on {study.standing} Differences are from "
         f"{study.baseline}, {study.method}, and the margin of equivalence is "
         f"{study.margin:g}. FLOPs are a forward pass's for one token, and time is a run's steps "
         "at the pace of one timing of all the variants side by side."
-    ) + "".join(f" {sentence}" for sentence in (*study.caveats, study.record) if sentence)
+    ) + "".join(f" {sentence}" for sentence in (*caveats, study.record) if sentence)
 
 
 def _validation(runs: pd.DataFrame) -> pd.DataFrame:
@@ -87,17 +87,16 @@ def _validation(runs: pd.DataFrame) -> pd.DataFrame:
 
 def _figures(study: Study) -> dict[str, Figure]:
     runs = study.at_best_rates().merge(study.table[["variant", "mean", "mean_low", "mean_high"]])
-    figures = {"verdicts": study.plot(), "seeds": captioned(plots.seed_scores(runs), study.standing)}
-    curves = f"Means over seeds, with their range, on a sample of the validation data. {study.standing}"
+    standing = " ".join([study.standing, *study.caveats])
+    figures = {"verdicts": study.plot(), "seeds": captioned(plots.seed_scores(runs), standing)}
+    curves = f"Means over seeds, with their range, on a sample of the validation data. {standing}"
     figures["curves"] = captioned(plots.validation_curves(_validation(runs)), curves)
     if len(study.tuning):
-        figures["tuning"] = captioned(
-            plots.tuning(study.tuning), f"Tuning on validation data. {study.standing}"
-        )
+        figures["tuning"] = captioned(plots.tuning(study.tuning), f"Tuning on validation data. {standing}")
     return figures
 
 
-def _scripts(study: Study) -> dict[str, str]:
+def _scripts(study: Study, caveats: list[str]) -> dict[str, str]:
     if study.plan is None:
         return {}
     script, then = study.plan.script, ""
@@ -106,8 +105,8 @@ def _scripts(study: Study) -> dict[str, str]:
     then += f".against({study.baseline!r})" * (study.baseline != study.plan.baseline)
     then += f".at_length({study.score_length})" * (study.score_length != study.plan.length)
     then += f".confirm({[seed % CONFIRMING_SEEDS for seed in study.seeds]})" * (study.split == "test")
-    return {"repeat.py": script.text(then)} | {
-        f"source/{name}": text for name, text in script.modules.items()
+    return {"repeat.py": script.text(then, caveats)} | {
+        f"source/{Path(name).name}": text for name, text in script.modules.items()
     }
 
 
@@ -116,17 +115,18 @@ def _files(figures: Mapping[str, Figure], found: Study | Ladder, study: Study, p
     names = [name for name in ("rung", "variant") if name in shown]
     further = "options", "bits per byte", "against its twin", "step time", "params", "FLOPs", "time (s)"
     rest = [name for name in further if name in shown]
+    caption = _caption(study, found.caveats)
     opening = [
-        *map(report.paragraph, study.summary if found is study else ()),
-        report.paragraph(_caption(study)),
+        *map(report.paragraph, [*(study.verdicts if found is study else ()), *found.caveats]),
+        report.paragraph(_caption(study, [])),
         tables.html(shown),
         *map(report.picture, figures, figures.values()),
     ]
     frames = {"table": found.timed_table, "runs": found.runs, "tuning": found.tuning}
     texts = {f"{name}.csv": tables.csv_text(frame) for name, frame in frames.items()}
-    texts |= _scripts(study)
-    texts["table.md"] = tables.markdown(shown)
-    texts["table.tex"] = tables.latex([shown.drop(columns=rest), shown[names + rest]], _caption(study))
+    texts |= _scripts(study, found.caveats)
+    texts["table.md"] = tables.markdown(shown, [caption])
+    texts["table.tex"] = tables.latex([shown.drop(columns=rest), shown[names + rest]], caption)
     texts["report.html"] = report.page(list(study.table.variant), opening + parts)
     pictures = {f"{name}.{kind}": rendered(x, kind, 200) for name, x in figures.items() for kind in _KINDS}
     return pictures | {name: text.encode() for name, text in texts.items()}
@@ -134,12 +134,6 @@ def _files(figures: Mapping[str, Figure], found: Study | Ladder, study: Study, p
 
 def _study_files(study: Study) -> Files:
     return _files(_figures(study), study, study, [report.methods(study)])
-
-
-def _earlier(folder: Path) -> set[str]:
-    """What exports have written here."""
-    listed = (folder / _LIST).read_text("utf-8", "replace").splitlines() if (folder / _LIST).is_file() else []
-    return set(filter(_OURS.fullmatch, listed))
 
 
 def check_folder(folder: Any) -> Path:
@@ -154,55 +148,43 @@ def check_folder(folder: Any) -> Path:
         )
     if nearest == path:
         there = (file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*=*/*")))
-        if clash := set(filter(_OURS.fullmatch, there)) - _earlier(path):
+        if clash := set(filter(_OURS.fullmatch, there)) - outputs.written(path):
             raise ArchlabError(
                 f"{path / min(clash)} is not from an export, and may be replaced; choose another folder"
             )
     return path
 
 
+def _checked(folder: Any, *studies: Study) -> Path:
+    """The folder, once it and the runs that the curves are drawn from are known to be sound."""
+    path = check_folder(folder)
+    for study in studies:
+        if lost := lost_runs(study):
+            raise ArchlabError(
+                f"run {lost[0]} of this study is missing or damaged; "
+                f"load_study({study.id or 'ID'!r}, resume=True) (--resume) trains it again"
+            )
+    return path
+
+
 def _write(folder: Path, files: Files) -> Path:
-    return joined().from_first(lambda: _replace(folder, files))
-
-
-def _keep_earlier(folder: Path, files: Files) -> None:
-    """The export of another study moves aside, whole."""
-    there = [name for name in _earlier(folder) if (folder / name).is_file()]
-    if there and not all(
-        x in there and (folder / x).read_bytes() == files[x] for x in ("runs.csv", "table.tex")
-    ):
-        aside = next(x for x in (folder / f"earlier-{n}" for n in itertools.count(1)) if not x.exists())
-        for name in (*there, _LIST):
-            (aside / name).parent.mkdir(parents=True, exist_ok=True)
-            move(folder / name, aside / name)
-        warn(f"{folder.name} held the export of another study, which is now in {aside.name} there")
-
-
-def _replace(folder: Path, files: Files) -> Path:
-    if clash := [name for name in files.keys() - _earlier(folder) if (folder / name).exists()]:
-        raise ArchlabError(f"{folder / min(clash)} is not from an export; choose another folder")
-    with writing_to(folder):
-        _keep_earlier(folder, files)
-        for stale in _earlier(folder) - files.keys():
-            (folder / stale).unlink(missing_ok=True)
-    write_atomically(folder / _LIST, "".join(f"{name}\n" for name in files).encode())
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+    joined().from_first(lambda: outputs.write_export(folder, files))
     return folder / "report.html"
 
 
 def export_study(study: Study, folder: str | os.PathLike[str]) -> Path:
-    return _write(check_folder(folder), _study_files(study))
+    return _write(_checked(folder, study), _study_files(study))
 
 
 def export_ablation(ablation: Ablation, folder: str | os.PathLike[str]) -> Path:
-    path, study = check_folder(folder), ablation.study
+    path, study = _checked(folder, ablation.study), ablation.study
     files = _files({"ablation": ablation.plot()} | _figures(study), study, study, [report.methods(study)])
     return _write(path, files | {"ablation.csv": tables.csv_text(ablation.table).encode()})
 
 
 def export_ladder(ladder: Ladder, folder: str | os.PathLike[str]) -> Path:
-    path, files = check_folder(folder), {"trend.csv": tables.csv_text(ladder.trend).encode()}
+    path = _checked(folder, *ladder.studies.values())
+    files = {"trend.csv": tables.csv_text(ladder.trend).encode()}
     trend = pd.DataFrame(
         {"variant": row["variant"], "change in its difference": _difference(row, "change")}
         | {"p": _p(row["p_holm"]), "gain": row["gain"]}

@@ -1,5 +1,6 @@
 """The control panel: a whole study from a few menus and buttons."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from archlab.display import cards, plots
 from archlab.display.background import in_background
 from archlab.display.theme import png
 from archlab.display.widgets import as_text, row
-from archlab.errors import WARNED_BY, ArchlabError, unknown
+from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
 from archlab.notebook import SHOWN_BY
 from archlab.runs import registry
 from archlab.runs.protocols import PROTOCOLS, find_protocol
@@ -108,8 +109,8 @@ class Panel:
             "protocol": self.protocol.value or None,
         }
         for name, box in self.numbers.items():
-            if (text := box.value.strip()) and not text.isdecimal():
-                raise ArchlabError(f"{box.description} should be a whole number or blank, not {text!r}")
+            if not re.fullmatch(r"\d{0,18}", text := box.value.strip()):
+                raise ArchlabError(f"{box.description} should be a whole number or blank, not {brief(text)}")
             given[name] = int(text) if text else None
         names = list(dict.fromkeys(["baseline", *self.variants.value]))
         chosen = (*self._settings.items(), *given.items())

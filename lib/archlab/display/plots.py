@@ -20,6 +20,7 @@ from archlab.display.theme import (
     panels,
     themed,
 )
+from archlab.files import visible
 
 LOSS = "loss (nats per token)"
 
@@ -177,7 +178,7 @@ def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
             ax.set_xlim(1.5 * back, 1.5 * reach)
             note += ", log scale beyond"
         against = control.iloc[0] if len(control) else "the control"
-        ax.set_xlabel(f"loss minus that of {against} (nats per token; left is better)\n{note}")
+        ax.set_xlabel(f"loss minus that of {visible(against)} (nats per token; left is better)\n{note}")
         ax.set_ylim(len(names) - 0.5, -0.5)
     return figure
 
@@ -203,8 +204,8 @@ def ladder(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> Fi
         for rung, flops in rungs[["rung", "training_flops"]].values
     ]
     ax.set_xticks(range(len(rungs)), names)
-    ax.set(xlabel=f"rung, and the FLOPs to train {control}", xlim=(-0.4, len(rungs) - 0.6))
-    ax.set_ylabel(f"loss minus {control}\n(nats per token, {level * 100:g}% interval)")
+    ax.set(xlabel=f"rung, and the FLOPs to train {visible(control)}", xlim=(-0.4, len(rungs) - 0.6))
+    ax.set_ylabel(f"loss minus {visible(control)}\n(nats per token, {level * 100:g}% interval)")
     _legend(figure, ax)
     return figure
 

@@ -4,7 +4,6 @@ import base64
 import json
 import platform
 from collections.abc import Sequence
-from html import escape
 from importlib.metadata import version
 
 import pandas as pd
@@ -12,6 +11,7 @@ from matplotlib.figure import Figure
 
 from archlab import __version__
 from archlab.display import tables
+from archlab.display.tables import as_html
 from archlab.display.theme import rendered
 from archlab.runs.run import load_run
 from archlab.runs.settings import Settings
@@ -27,21 +27,21 @@ summary { cursor: pointer; margin: .5rem 0 }
 
 
 def heading(text: str, level: int = 2) -> str:
-    return f"<h{level}>{escape(text)}</h{level}>"
+    return f"<h{level}>{as_html(text)}</h{level}>"
 
 
 def paragraph(text: str) -> str:
-    return f"<p>{escape(text)}</p>"
+    return f"<p>{as_html(text)}</p>"
 
 
 def picture(name: str, figure: Figure, dpi: int = 150) -> str:
     data = base64.b64encode(rendered(figure, "png", dpi)).decode()
     width = round(100 * figure.get_figwidth())
-    return f'<img alt="{escape(name)}" width="{width}" src="data:image/png;base64,{data}">'
+    return f'<img alt="{as_html(name)}" width="{width}" src="data:image/png;base64,{data}">'
 
 
 def folded(title: str, table: pd.DataFrame) -> str:
-    return f"<details><summary>{escape(title)}</summary>{tables.html(table)}</details>"
+    return f"<details><summary>{as_html(title)}</summary>{tables.html(table)}</details>"
 
 
 def _settings(study: Study) -> str:
@@ -101,6 +101,6 @@ def methods(study: Study) -> str:
 def page(variants: Sequence[str], parts: Sequence[str]) -> str:
     title = f"A comparison of {', '.join(variants)}"
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f"<title>{escape(title)}</title><style>{_STYLE}</style>"
+    head += f"<title>{as_html(title)}</title><style>{_STYLE}</style>"
     body = "\n".join([heading(title, 1), *parts, paragraph(f"Written by archlab {__version__}.")])
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n'

@@ -20,7 +20,8 @@ from PIL import Image
 from tqdm import tqdm
 
 from archlab.display.findings import findings_page
-from archlab.errors import ArchlabError, unknown
+from archlab.display.outputs import keep_edits, note_written, write_files
+from archlab.errors import ArchlabError, brief, unknown
 from archlab.files import (
     data_dir,
     runs_dir,
@@ -33,6 +34,7 @@ from archlab.files import (
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _KERNEL_BYTES = 1 << 30
+_MOST_LISTS = 256  # in a value from the shell
 
 
 def root() -> Path:
@@ -71,7 +73,7 @@ def declared_parameters(path: Path) -> set[str]:
     try:
         cells = nbformat.reads(path.read_text("utf-8-sig"), 4).cells
         trees = [ast.parse(cell.source) for cell in cells if "parameters" in cell.metadata.get("tags", ())]
-    except (ValueError, SyntaxError, AttributeError, nbformat.ValidationError) as error:
+    except (ValueError, SyntaxError, AttributeError, RecursionError, nbformat.ValidationError) as error:
         raise ArchlabError(f"cannot read the parameters of {path.name}: {str(error)[:120]}") from None
     names = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name))
     return {node.id for node in names if isinstance(node.ctx, ast.Store)}
@@ -80,9 +82,11 @@ def declared_parameters(path: Path) -> set[str]:
 def parse_value(text: str) -> Any:
     """A number, list, dict, None or boolean if the text reads as one, and otherwise the text."""
     words = {"true": True, "false": False, "none": None, "null": None}
+    if text.count("[") > _MOST_LISTS:
+        raise ArchlabError(f"{brief(text)} holds more than {_MOST_LISTS} lists")
     try:
         return words[text.lower()] if text.lower() in words else _as_json_has_it(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two if too deep
         if text.startswith("[") and text.endswith("]"):  # a shell has eaten the quotes
             return [parse_value(item.strip()) for item in re.split(r",(?![^\[]*\])", text[1:-1])]
         return text
@@ -124,14 +128,11 @@ def run_notebooks(
         raise ArchlabError(
             "--refresh stores the outputs of the plain quick profile; it takes no -p or --profile"
         )
-    work = {}
+    work, executed = {}, written_figures(root()) / "executed" / profile
     for path, own in declared.items():
         given = {name: value for name, value in {"profile": profile, **parameters}.items() if name in own}
-        work[path] = (
-            path,
-            written_figures(root()) / "executed" / profile / path.name,
-            {} if refresh else given,
-        )
+        work[path] = path, executed / path.name, {} if refresh else given
+    keep_edits(executed, [path.name for path in work])
     # Tiny runs leave a notebook's workers idle, so the quick profile shares the cores out by notebook.
     cores = loky.cpu_count(only_physical_cores=True)
     lanes = min(len(work), cores, psutil.virtual_memory().available // _KERNEL_BYTES)
@@ -184,7 +185,7 @@ def redraw_figures(names: Sequence[str], profile: str) -> Iterator[Path]:
 
 def _write_findings(profile: str) -> None:
     if profile == "reference" and (page := root() / "docs" / "findings.md").exists():
-        write_atomically(page, findings_page(root() / "figures" / profile).encode())
+        write_files(page.parent, {page.name: findings_page(root() / "figures" / profile).encode()})
 
 
 def _execute(path: Path, executed: Path, parameters: dict[str, Any]) -> Any:
@@ -213,6 +214,9 @@ def _execute(path: Path, executed: Path, parameters: dict[str, Any]) -> Any:
         ) from None
     except RuntimeError as error:  # nbclient's way of saying that the kernel died or never started
         raise ArchlabError(f"{path.name} stopped: {error}; the cells that ran are in {executed}") from None
+    finally:
+        if executed.is_file():
+            note_written(executed.parent, {executed.name: executed.read_bytes()})
 
 
 def _with_palette(picture: str) -> str:
@@ -225,6 +229,8 @@ def _with_palette(picture: str) -> str:
 def _store_outputs(executed: Any, path: Path) -> None:
     """Put a run's outputs into the source notebook, less what only means something in a live kernel."""
     notebook = nbformat.read(path, 4)
+    if [cell.source for cell in notebook.cells] != [cell.source for cell in executed.cells]:
+        raise ArchlabError(f"{path.name} was edited while it ran, so it is left as it is; run it again")
     for cell, ran in zip(notebook.cells, executed.cells, strict=True):
         if cell.cell_type == "code":
             live = [

@@ -12,8 +12,10 @@ import matplotlib
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
+from matplotlib.text import Text
 
 from archlab.display import fonts
+from archlab.files import visible
 
 # Okabe and Ito's colour-blind-safe set, with the faint yellow last.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442"]
@@ -44,7 +46,10 @@ def themed(draw: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(draw)
     def in_theme(*args: P.args, **kwargs: P.kwargs) -> R:
         with _DRAWING, matplotlib.rc_context(_STYLE | {"font.family": fonts.families()}):
-            return draw(*args, **kwargs)
+            drawn = draw(*args, **kwargs)
+            for text in drawn.findobj(Text) if isinstance(drawn, Figure) else ():
+                text.set_text(visible(text.get_text(), keep="\n"))
+            return drawn
 
     return in_theme
 
@@ -78,7 +83,8 @@ def panels(
 
 def legend_text(name: object) -> str:
     """A name for a legend or a tick. A long one is wrapped, and legends would drop one that starts with _."""
-    return "\u200b" * str(name).startswith("_") + textwrap.fill(str(name), 36, max_lines=3, placeholder="…")
+    text = textwrap.fill(visible(name), 36, max_lines=3, placeholder="…")
+    return "\u200b" * text.startswith("_") + text
 
 
 def colours(names: Iterable[Any]) -> dict[Any, str]:
@@ -100,6 +106,6 @@ def colours(names: Iterable[Any]) -> dict[Any, str]:
 
 @themed
 def captioned(figure: Figure, caption: str) -> Figure:
-    lines = textwrap.fill(caption, int(figure.get_figwidth() * 16))
+    lines = textwrap.fill(visible(caption), int(figure.get_figwidth() * 16))
     figure.supxlabel(lines, x=0.005, ha="left", fontsize=8, color=GREY)
     return figure

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from archlab.display.background import in_background
 from archlab.display.theme import png
 from archlab.errors import ArchlabError
+from archlab.files import visible
 from archlab.runs.run import Run, list_runs, load_run
 from archlab.runs.train import train
 from archlab.studies.watch import StoppedError
@@ -21,7 +22,8 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def as_text(text: str) -> str:
-    return f'<pre style="white-space: pre-wrap; line-height: 1.3">{html.escape(text)}</pre>'
+    shown = html.escape(visible(text, keep="\n\t"))
+    return f'<pre style="white-space: pre-wrap; line-height: 1.3">{shown}</pre>'
 
 
 def _control(name: str, choice: Any) -> w.Widget:

@@ -53,6 +53,10 @@ class Ablation:
             [table.variant, factors.drop(columns=table.columns, errors="ignore"), table.iloc[:, 1:]], axis=1
         )
 
+    @property
+    def caveats(self) -> list[str]:
+        return self.study.caveats
+
     def confirm(self, seeds: int | None = None, **where: Any) -> "Ablation":
         return replace(self, study=self.study.confirm(seeds, **where))
 
@@ -61,7 +65,8 @@ class Ablation:
         from archlab.display.theme import captioned
 
         study = self.study
-        return captioned(ablation(self.table, study.margin, study.level), f"{study.standing} {study.record}")
+        caption = " ".join([study.standing, *study.caveats, study.record])
+        return captioned(ablation(self.table, study.margin, study.level), caption)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """As `Study.export`, with the ablation's table and picture. Returns the report's path."""
@@ -69,7 +74,7 @@ class Ablation:
 
         return export_ablation(self, folder)
 
-    _repr_html_ = card("several")
+    _repr_html_ = card("ablation")
 
     def __repr__(self) -> str:
         columns = [

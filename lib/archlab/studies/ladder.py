@@ -1,7 +1,7 @@
 """One comparison at several scales: does a gain grow or fade?"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +72,7 @@ class Ladder:
                 getattr(study, part).assign(rung=rung, training_flops=3.0 * flops[study.baseline] * tokens)
             )
         joined = pd.concat(frames, ignore_index=True)
+        joined = joined.fillna({"caveat": ""})  # of the rungs that have none
         return joined[["rung", *joined.columns.drop("rung")]]
 
     @cached_property
@@ -98,11 +99,34 @@ class Ladder:
     def split(self) -> str:
         return self.first.split
 
+    def _by_rung(self, notes: Callable[[Study], Iterable[str]]) -> list[str]:
+        """Each note once. One that holds at only some rungs names them."""
+        rungs: dict[str, list[str]] = {}
+        for rung, study in self.studies.items():
+            for note in filter(None, notes(study)):
+                rungs.setdefault(note, []).append(rung)
+        return [
+            note if len(its) == len(self.studies) else f"At {' and '.join(its)}: {note}"
+            for note, its in rungs.items()
+        ]
+
+    @property
+    def caveats(self) -> list[str]:
+        """Those of all the rungs."""
+        return self._by_rung(lambda study: study.caveats)
+
+    def _caveat(self, label: str) -> str:
+        return "; ".join(
+            self._by_rung(lambda study: study.table[study.table.variant == label].get("caveat", ()))
+        )
+
     @cached_property
     def trend(self) -> pd.DataFrame:
         """For each variant, the `change` in its difference from the control, and whether its `gain` grows."""
         study, runs = self.first, self.runs
         table = trend(runs, study.baseline, study.margin, study.level)
+        if self.caveats:
+            table["caveat"] = [*map(self._caveat, table.variant)]
         if "twin" not in study.table:
             return table
         families = {
@@ -130,7 +154,7 @@ class Ladder:
 
         return captioned(
             ladder(self.table, self.first.margin, self.first.level),
-            f"{self.first.scope}. {self.first.record}",
+            " ".join([f"{self.first.scope}.", *self.caveats, self.first.record]),
         )
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
@@ -139,14 +163,14 @@ class Ladder:
 
         return export_ladder(self, folder)
 
-    _repr_html_ = card("several")
+    _repr_html_ = card("ladder")
 
     def __repr__(self) -> str:
         columns = ["rung", "variant", "lr", "mean", "difference", "ci_low", "ci_high", "p_holm", "verdict"]
         columns += ["twin_difference", "twin_verdict"] * ("twin" in self.table)
         rungs, overall = (
             table.to_string(index=False, na_rep="", float_format="{:.4g}".format)
-            for table in (self.table[columns], self.trend)
+            for table in (self.table[columns], self.trend.drop(columns="caveat", errors="ignore"))
         )
         lines = [
             f"Loss in nats on {self.first.scope}",
@@ -155,10 +179,4 @@ class Ladder:
             "From the smallest rung to the largest",
             overall,
         ]
-        return "\n".join(
-            [
-                *lines,
-                *dict.fromkeys(x for study in self.studies.values() for x in study.caveats),
-                self.first.record,
-            ]
-        )
+        return "\n".join([*lines, *self.caveats, self.first.record])

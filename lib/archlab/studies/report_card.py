@@ -45,12 +45,13 @@ class ReportCard:
 
     table: pd.DataFrame
     notes: list[str]
+    caveats: list[str]  # the study's, which hold for these measures too
 
     def plot(self) -> "Figure":
         from archlab.display.study_plots import report_card
         from archlab.display.theme import captioned
 
-        return captioned(report_card(self.table), " ".join(self.notes))
+        return captioned(report_card(self.table), " ".join([*self.notes, *self.caveats]))
 
     def __repr__(self) -> str:
         parts = []
@@ -58,7 +59,7 @@ class ReportCard:
             wide = rows.pivot_table("value", "variant", "x", sort=False, dropna=False).sort_index(axis=1)
             body = wide.rename(columns="{:.4g}".format).rename_axis(index=None, columns=AXES[str(measure)])
             parts.append(f"{measure}\n{body.to_string(na_rep='', float_format='{:.3f}'.format)}")
-        return "\n\n".join([*parts, "\n".join(self.notes)]).strip()
+        return "\n\n".join([*parts, "\n".join([*self.notes, *self.caveats])]).strip()
 
 
 def _on(task: str, job: Job, steps: int, length: int, **settings: Any) -> Job:
@@ -150,4 +151,5 @@ def report_card(study: Study, probes: Sequence[str] | None, steps: int) -> Repor
     if (task := study.jobs[study.baseline].settings.task) != "language":
         raise ArchlabError(f"a report card is for a study on text, and this one has task={task!r}")
     rows = [row for name in names for row in getattr(measuring, name)()]
-    return ReportCard(pd.DataFrame(rows, columns=["measure", "variant", "x", "value"]), measuring.notes)
+    table = pd.DataFrame(rows, columns=["measure", "variant", "x", "value"])
+    return ReportCard(table, measuring.notes, study.caveats)

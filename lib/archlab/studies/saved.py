@@ -1,4 +1,4 @@
-"""Reopening a saved study, and adding to one."""
+"""Listing the saved studies, reopening one, and adding to one."""
 
 import ast
 import copy
@@ -13,10 +13,11 @@ import pandas as pd
 
 from archlab.diagnostics.audit import Report
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.files import user_path
+from archlab.files import runs_dir, user_path
 from archlab.models.parts.code import capture
 from archlab.runs.protocols import find_protocol
 from archlab.runs.settings import Settings
+from archlab.runs.store import RunFolder
 from archlab.studies import lineup, shelf
 from archlab.studies.adaptive import AdaptiveStudy
 from archlab.studies.compare import carry_out, compare
@@ -28,6 +29,18 @@ from archlab.studies.study import Study
 from archlab.studies.timing import Ratio
 
 _HERE = {"workers": None, "cluster": None, "progress": True}
+_LISTED = [
+    "id",
+    "created",
+    "status",
+    "variants",
+    "control",
+    "corpus",
+    "protocol",
+    "runs",
+    "verdicts",
+    "caveats",
+]
 _STAND_IN = "the control of the study"
 
 
@@ -64,6 +77,16 @@ def _rebuilt(record: dict[str, Any], plan: Plan, where: dict[str, Any]) -> Study
     return study
 
 
+def _opened(record: dict[str, Any], path: Path, where: dict[str, Any]) -> tuple[Plan, Study | None]:
+    """A study that was stopped has only its plan."""
+    try:
+        plan = Plan.read(record["plan"])
+        assert plan.searches
+        return plan, None if record["result"] is None else _rebuilt(record, plan, where)
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, AssertionError):
+        raise shelf.damaged(path) from None
+
+
 def _where(usual: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Takes its own keys out of `given`."""
     moved = {"workers": None, "cluster": None} if given.keys() & {"workers", "cluster"} else {}
@@ -75,23 +98,58 @@ def load_study(
 ) -> Study:
     """Open a study by its id, the start of its id, or its file. That needs neither its code nor its corpus.
 
-    `resume=True` finishes one that was stopped. Training more runs of your own part needs that part: register
-    it, or pass it as `layer`. `where` is `workers`, `cluster` or `progress`, for any further runs.
+    `resume=True` finishes one that was stopped, and trains again any run that was deleted or damaged.
+    Training more runs of your own part needs that part: register it, or pass it as `layer`.
+    `where` is `workers`, `cluster` or `progress`, for any further runs.
     """
     place, path = _where(_HERE, where), _find(study_id)
     if where:
         raise unknown("argument", min(where), _HERE)
     record = shelf.read(path)
     capture(*(layer if isinstance(layer, list | tuple) else [layer]))
-    try:
-        plan = Plan.read(record["plan"])
-        if record["result"] is not None:
-            return _rebuilt(record, plan, place)
-    except (LookupError, TypeError, ValueError, AttributeError, AssertionError):
-        raise shelf.damaged(path) from None
-    if not resume:
+    plan, study = _opened(record, path, place)
+    if study is None and not resume:
         raise ArchlabError(f"study {record['id']} was stopped; pass resume=True (--resume) to finish it")
-    return carry_out(plan, place)
+    if study is None:
+        return carry_out(plan, place)
+    if resume and lost_runs(study):
+        # All are asked for, so that runs from before a change of torch or archlab never meet later ones.
+        return shelf.saved(replace(study, runs=study.train(study._trials())))
+    return study
+
+
+def lost_runs(study: Study) -> list[str]:
+    """The ids of those that the store no longer holds whole."""
+    return [run_id for run_id in study.runs.run_id if not RunFolder(runs_dir() / run_id).is_sound()]
+
+
+def reopened(record: dict[str, Any]) -> tuple[Plan, Study | None]:
+    """One of `shelf.records()`. Its caveats are worked out as it opens, so the file alone lacks them."""
+    return _opened(record, shelf.folder() / f"{record['id']}.json", _HERE)
+
+
+def _listed(record: dict[str, Any]) -> list[Any]:
+    plan, study = reopened(record)
+    control = (study or plan).baseline
+    labels = [x for x in dict.fromkeys(search.label for search in plan.searches) if x != control]
+    status = "unfinished" if study is None else "confirmed" if study.split == "test" else "explored"
+    row = [record["id"], record["created"][:16].replace("T", " "), status, ", ".join(labels)]
+    row += [control, plan.searches[0].job.corpus.name, plan.protocol or ""]
+    if study is None:
+        return [*row, 0, "", ""]
+    verdicts = study.table.verdict[study.table.verdict != "control"]
+    return [*row, len(study.runs), ", ".join(verdicts), " ".join(study.caveats)]
+
+
+def list_studies() -> pd.DataFrame:
+    """One row for each saved study, oldest first. `load_study` takes its id."""
+    rows = []
+    for record in shelf.records():
+        try:
+            rows.append(_listed(record))
+        except ArchlabError as error:
+            warn(f"study {record['id']} is not listed: {error}")
+    return pd.DataFrame(rows, columns=_LISTED)
 
 
 def _shared_settings(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:

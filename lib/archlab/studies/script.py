@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from archlab.files import visible
 from archlab.models.parts.fingerprint import is_installed, nested_code
 from archlab.runs import registry
 from archlab.runs.part_files import part_in_file
@@ -86,11 +87,12 @@ class Script:
         }
         return self
 
-    def text(self, then: str = "") -> str:
+    def text(self, then: str = "", caveats: Sequence[str] = ()) -> str:
         """`then` is what was asked of the study afterwards, such as `.confirm(5)`."""
         opening = [
             '"""Repeat this study: python repeat.py. Runs that are stored already are not trained again."""'
         ]
+        opening += [f"# {visible(caveat)}" for caveat in caveats]
         opening += [f"# Define {name} here: its source could not be found." for name in self.missing]
         variants = "".join(f"        {label!r}: {spec},\n" for label, spec in self.variants.items())
         arguments = "".join(f"    {name}={value},\n" for name, value in self.arguments.items())

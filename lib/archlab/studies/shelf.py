@@ -12,7 +12,7 @@ import pandas as pd
 from torch.utils._pytree import tree_map
 
 from archlab.errors import ArchlabError, warn
-from archlab.files import json_hash, runs_dir, torchrun_rank, write_atomically
+from archlab.files import json_hash, read_json, runs_dir, torchrun_rank, write_atomically
 from archlab.models.parts.slots import name_of
 from archlab.studies.plan import Plan, job_record
 
@@ -30,7 +30,6 @@ _FIELDS = (
     "protocol",
     "record",
 )
-_LISTED = ["id", "created", "status", "variants", "control", "corpus", "protocol", "runs", "verdicts"]
 
 
 class NewerError(ArchlabError):
@@ -59,7 +58,7 @@ def _id(plan: Plan, *more: Any) -> str:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        record = json.loads(path.read_bytes())
+        record = read_json(path.read_bytes())
         if record["format"] > FORMAT:
             raise NewerError(
                 f"{path} has study format {record['format']}, and this archlab reads up to {FORMAT}"
@@ -144,25 +143,3 @@ def records() -> Iterator[dict[str, Any]]:
         except ArchlabError as error:
             warn(str(error))
     return iter(sorted(found, key=lambda record: record["created"]))
-
-
-def _listed(record: dict[str, Any]) -> list[Any]:
-    plan, result = record["plan"], record["result"]
-    control = (result or plan)["baseline"]
-    labels = [x for x in dict.fromkeys(s["label"] for s in plan["searches"]) if x != control]
-    status = "unfinished" if result is None else "confirmed" if result["split"] == "test" else "explored"
-    verdicts = [x for x in result["verdicts"]["verdict"] if x != "control"] if result else []
-    runs, corpus = len(result["runs"]["seed"]) if result else 0, plan["searches"][0]["job"]["corpus"]["name"]
-    start = [record["id"], record["created"][:16].replace("T", " "), status, ", ".join(labels)]
-    return [*start, control, corpus, plan["protocol"] or "", runs, ", ".join(verdicts)]
-
-
-def list_studies() -> pd.DataFrame:
-    """One row for each saved study, oldest first. `load_study` takes its id."""
-    rows = []
-    for record in records():
-        try:
-            rows.append(_listed(record))
-        except (LookupError, TypeError):
-            warn(str(damaged(folder() / f"{record['id']}.json")))
-    return pd.DataFrame(rows, columns=_LISTED)

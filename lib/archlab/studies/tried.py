@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from archlab.studies import shelf
 from archlab.studies.plan import read_job
 from archlab.studies.statistics import holm
 
-_COLUMNS = ["variant", "difference", "ci_low", "ci_high", "verdict", "p", "confirmed", "study"]
+_COLUMNS = ["variant", "difference", "ci_low", "ci_high", "verdict", "p", "confirmed", "study", "caveat"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -27,11 +28,12 @@ class Tried:
     @property
     def summary(self) -> str:
         count, better = len(self.table), self.table[self.table.verdict == "better"]
+        noted = (self.table.caveat != "").sum()
         return (
             f"{count} {'idea was' if count == 1 else 'ideas were'} tried against {self.control}, "
             f"counting each edit of one as another. Called better: {len(better)}. "
             f"Still better after allowing for all {count}: {better.survives.sum()}."
-        )
+        ) + f" With a caveat: {noted}." * bool(noted)
 
     _repr_html_ = card("tried")
 
@@ -46,8 +48,17 @@ def identity(job: Job, tuned: bool) -> str:
     return json_hash([own, job.corpus.hash])
 
 
+def _caveat(study: Any, label: str) -> str:
+    """Its own, and its control's, on which its verdict rests as much."""
+    notes = dict(zip(study.table.variant, study.table.get("caveat", ()), strict=False))
+    own, controls = notes.get(label), notes.get(study.baseline)
+    return "; ".join(filter(None, [own, controls and controls != own and f"on {study.baseline}, {controls}"]))
+
+
 def tried_against(control: str, label: str, length: int | None, level: float) -> Tried:
-    latest: dict[str, list[object]] = {}
+    from archlab.studies.saved import reopened
+
+    latest: dict[str, dict[Any, Any]] = {}
     for record in shelf.records():
         with suppress(LookupError, TypeError, ValueError, ArchlabError):  # unfinished, or damaged
             result = record["result"]
@@ -55,11 +66,12 @@ def tried_against(control: str, label: str, length: int | None, level: float) ->
             jobs = {name: identity(read_job(job), tuned) for name, job in result["jobs"].items()}
             if jobs[result["baseline"]] != control or result["score_length"] != length:
                 continue
+            study, confirmed = reopened(record)[1], result["split"] == "test"
             for row in pd.DataFrame(result["verdicts"]).to_dict("records"):
-                key, confirmed = jobs[row["variant"]], result["split"] == "test"
+                key, caveat = jobs[row["variant"]], _caveat(study, row["variant"])
                 is_idea = row["verdict"] != "control" and row["variant"] not in result["twins"].values()
-                if is_idea and (confirmed or not (key in latest and latest[key][-2])):
-                    latest[key] = [*(row[name] for name in _COLUMNS[:-2]), confirmed, record["id"]]
+                if is_idea and (confirmed or not (key in latest and latest[key]["confirmed"])):
+                    latest[key] = row | {"confirmed": confirmed, "study": record["id"], "caveat": caveat}
     table = pd.DataFrame(latest.values(), columns=_COLUMNS).sort_values("difference", ignore_index=True)
     corrected = holm(table.pop("p").to_numpy(float, na_value=np.nan))
     table.insert(5, "p_among_all", corrected)
