@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,10 +18,12 @@ ROLES = ("matrix", "stack", "embedding", "router", "vector", "other")
 FOR_MUON = ("matrix", "stack")
 _DIMENSIONS = {"matrix": 2, "stack": 3}
 _OPTIMIZERS = {"muon": "matrix", "adamw": "other"}  # what a class's `optimizers` may say
+_NORMS = (nn.LayerNorm, nn.RMSNorm)  # whose gains may have several dimensions
 
 
 def _plain_role(weight: Tensor) -> str:
-    return "other" if weight.ndim > 1 else "vector"
+    """A gain is often shaped to broadcast, as [1, 1, D] is."""
+    return "other" if sum(size > 1 for size in weight.shape) > 1 else "vector"
 
 
 def _named(module: nn.Module, roles: Mapping[str, str], source: str) -> Iterator[tuple[Tensor, str]]:
@@ -75,11 +78,8 @@ def by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     role |= {weight: "matrix" for part in parts for weight in _hidden(part)}
     role |= {weight: its for module in modules for weight, its in _declared(module, by_user=False)}
     role |= {layer.weight: "embedding" for layer in modules if isinstance(layer, nn.Embedding)}
-    for part in parts:
-        if part.part is part.config.layer:  # a kernel's or mixer's stored runs know only these two roles
-            role |= {weight: "other" for weight in part.parameters() if weight.ndim > 1}
-            role |= dict.fromkeys(_hidden(part), "matrix")
-        role |= _chosen(part)
+    role |= {x: "vector" for norm in modules if isinstance(norm, _NORMS) for x in norm.parameters()}
+    role |= {weight: its for part in parts for weight, its in _chosen(part)}
     found = defaultdict(list)
     for weight in model.parameters():
         if weight.requires_grad:
@@ -94,10 +94,37 @@ def lr_scale(role: str, settings: TrainingConfig) -> float:
     return getattr(settings, f"{role}_lr_scale", 1.0)
 
 
+def _listed(module: nn.Module, method: str) -> list[str]:
+    names: Any = getattr(module, method, ())
+    names = names() if callable(names) else names
+    return [names] if isinstance(names, str) else [*(names or ())]
+
+
+def _undecayed(model: nn.Module) -> Iterator[Tensor]:
+    """The parameters that are marked as free of weight decay, in the ways that Mamba, S4 and timm use."""
+    for weight in model.parameters():
+        if (
+            getattr(weight, "_no_weight_decay", False)
+            or getattr(weight, "_optim", {}).get("weight_decay") == 0
+        ):
+            yield weight
+    for module in model.modules():
+        patterns = ["*"] if getattr(module, "_no_weight_decay", False) else []
+        patterns += [f"{name}{rest}" for name in _listed(module, "no_weight_decay") for rest in ("", ".*")]
+        patterns += [f"*{word}*" for word in _listed(module, "no_weight_decay_keywords")]
+        for name, weight in module.named_parameters(remove_duplicate=False) if patterns else ():
+            if any(fnmatchcase(name, pattern) for pattern in patterns):
+                yield weight
+
+
 def parameter_groups(model: nn.Module, settings: TrainingConfig) -> list[dict[str, Any]]:
-    """The groups that every optimizer is given, each with its `role`, `lr` and `weight_decay`."""
+    """The groups that every optimizer is given: one for each role, and another for its undecayed weights."""
+    undecayed, groups = set(_undecayed(model)), defaultdict(list)
+    for role, weights in by_role(model).items():
+        for weight in weights:
+            groups[role, role != "vector" and weight not in undecayed].append(weight)
     return [
         {"params": weights, "role": role, "lr": settings.lr * lr_scale(role, settings)}
-        | {"weight_decay": 0.0 if role == "vector" else settings.weight_decay}
-        for role, weights in by_role(model).items()
+        | {"decays": decays, "weight_decay": settings.weight_decay if decays else 0.0}
+        for (role, decays), weights in groups.items()
     ]
