@@ -9,6 +9,7 @@ from archlab.models.attention.masks import Mask
 from archlab.models.base_config import BaseConfig
 from archlab.models.block import make_block
 from archlab.models.cache import Cache, TokenSubset
+from archlab.models.checkpoints import Replay, keep_with_graph
 from archlab.models.parts.adapters import UserBranch, UserPasses, fill
 from archlab.models.parts.site import building, site_for
 from archlab.models.parts.user_part import Enclosed, UserPart
@@ -29,11 +30,12 @@ class Stacked(nn.Module):
             self.common, common = common, common.own
         with building(site_for(config), common=common):
             self.blocks = nn.ModuleList(make_block(config, index) for index in range(config.n_layers))
-        self.refinement = make_passes(config)
+        self.refinement, self._replay = make_passes(config), Replay(site_for(config).forward_pass)
 
     def once(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:
-        for block in self.blocks:
-            x = block(x, mask, cache)
+        with self._replay.around():  # a user's passes may checkpoint it
+            for block in self.blocks:
+                x = block(x, mask, cache)
         return x
 
     def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
@@ -46,9 +48,11 @@ class LentBlock(Enclosed):
     def __init__(self, config: BaseConfig, index: int) -> None:
         super().__init__()
         self.index, self.block, self._pass = index, make_block(config, index), site_for(config).forward_pass
+        self._replay = Replay(self._pass)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.block(x, self._pass.mask, self._pass.cache)
+        with self._replay.around():
+            return self.block(x, self._pass.mask, self._pass.cache)
 
 
 class UserStack(UserBranch):
@@ -58,6 +62,7 @@ class UserStack(UserBranch):
         self.refinement = make_passes(config)
 
     def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
+        keep_with_graph(mask, x)
         once = super().forward
         return self.refinement(once, x, mask, cache) if self.refinement else once(x, mask, cache)
 

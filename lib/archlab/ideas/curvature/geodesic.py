@@ -14,6 +14,7 @@ from torch import Tensor
 
 from archlab.errors import ArchlabError
 
+HIDDEN = -1e30  # the score of a key that may not be seen
 _SERIES_BELOW = 0.01  # of |κx²|
 _SINE = (1, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880)
 _ARCSINE = (1, 1 / 6, 3 / 40, 5 / 112, 35 / 1152, 63 / 2816)
@@ -75,6 +76,12 @@ def distances(u: Points, v: Points, curvature: Tensor) -> tuple[Tensor, Tensor]:
         z.clamp_max(1 - eps), torch.asin, torch.asinh, _ARCSINE
     )
     return (2 * apart).masked_fill(same, 0.0), same | (z >= 1 - eps)
+
+
+def pattern(q: Tensor, k: Tensor, curvature: Tensor, tau: Tensor, scale: float, hidden: Tensor) -> Tensor:
+    """The attention weights [..., T, S]: softmax(−distance(scale·q, scale·k) / τ)."""
+    apart, _ = distances(place(q, curvature, scale), place(k, curvature, scale), curvature)
+    return (-apart / tau).masked_fill(hidden, HIDDEN).softmax(-1).masked_fill(hidden, 0.0)
 
 
 def geodesic_distance(u: Tensor, v: Tensor, curvature: float | Tensor) -> Tensor:

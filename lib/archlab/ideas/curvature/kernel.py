@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.ideas.curvature import CurvatureConfig, CurvatureStart
-from archlab.ideas.curvature.fast import HIDDEN, attend
-from archlab.ideas.curvature.geodesic import Points, distances, place
+from archlab.ideas.curvature.fast import CurvedAttention, Layout
+from archlab.ideas.curvature.geodesic import distances, pattern, place
 from archlab.models.attention.masks import Mask
 from archlab.models.attention.softmax import SoftmaxKernel
 from archlab.models.attention.watch import sampled_calls
+from archlab.training.fast.shortcut import is_ordinary
 
 _NEARLY_FLAT = 1e-3  # under this |κ|, the fast form's gradient for κ would be lost in rounding
-_ALL = slice(None)
 
 
 def starting_rho(start: CurvatureStart, n_heads: int) -> Tensor:
@@ -50,41 +50,43 @@ class GeometricKernel(SoftmaxKernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]. A query that sees no key gives zeros."""
-        if torch.compiler.is_exporting():  # the fast form branches on the curvatures, which a graph cannot
-            return self.weights(q, k, mask) @ v
-        wide, shape = torch.promote_types(q.dtype, torch.float32), (*q.shape[:-1], k.shape[-2])
+        wide = torch.promote_types(q.dtype, torch.float32)
+        shape = q.shape[1], len(q), q.shape[2], k.shape[2]  # of the weights, heads first
         hidden = mask.dense(q.shape[-2], k.shape[-2], q.device)
         hidden = hidden[(None,) * (4 - hidden.ndim)]
-        heads: Any = tuple(x.transpose(0, 1).to(wide) for x in (q, k, v))
+        given = [x.transpose(0, 1).to(wide) for x in (q, k, v)]
+        given += [x.to(wide)[:, None, None, None] for x in (self.curvature, self.log_temperature.exp())]
+        kept = F.dropout(given[0].new_ones(shape), self.dropout) if self.training and self.dropout else None
+        layout = Layout(self.scale, hidden.transpose(0, 1), mask.causal, kept)
         with torch.autocast(q.device.type, enabled=False):
-            kappa, temperature, kept = self.curvature.to(wide), self.log_temperature.exp().to(wide), None
-            if self.training and self.dropout:
-                kept = F.dropout(heads[0].new_ones(shape[1], shape[0], *shape[2:]), self.dropout)
-            mixed = attend(heads, kappa, temperature, self.scale, hidden.transpose(0, 1), mask.causal, kept)
-            learning = self.rho.requires_grad
-            if flat := [i for i, x in enumerate(kappa.tolist()) if abs(x) < _NEARLY_FLAT and learning]:
-                exact = self._exact(q, k, hidden.expand(shape)[:, flat], flat).transpose(0, 1)
-                exact = (exact if kept is None else exact * kept[flat]) @ heads[2][flat]
+            mixed = CurvedAttention.of(*given, layout)
+            if self.rho.requires_grad and is_ordinary(*given) and (flat := self._nearly_flat()):
+                q, k, values, kappa, tau = (x[flat] for x in given)
+                exact = pattern(q, k, kappa, tau, self.scale, layout.hidden.expand(shape)[flat])
+                exact = (exact if kept is None else exact * kept[flat]) @ values
                 mixed = mixed.index_copy(0, torch.tensor(flat, device=q.device), exact)
         mixed = mixed.transpose(0, 1).to(v.dtype)
         if mask.padding is None and mask.custom is None:
             return mixed
         return mixed.masked_fill(hidden.all(-1, keepdim=True), 0.0)
 
+    def _nearly_flat(self) -> list[int]:
+        return [head for head, kappa in enumerate(self.curvature.tolist()) if abs(kappa) < _NEARLY_FLAT]
+
     def weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
         """The [B, H, T, S] attention pattern, written out: for pictures, and as `forward`'s naive twin."""
+        hidden, tau = (
+            mask.dense(q.shape[-2], k.shape[-2], q.device),
+            self.log_temperature.exp()[:, None, None],
+        )
         with torch.autocast(q.device.type, enabled=False):
-            return self._exact(q, k, mask.dense(q.shape[-2], k.shape[-2], q.device))
-
-    def _exact(self, q: Tensor, k: Tensor, hidden: Tensor, heads: Any = _ALL) -> Tensor:
-        apart = distances(*self._points(q, k, heads))[0]
-        scores = -apart / self.log_temperature.exp()[heads, None, None]
-        return scores.masked_fill(hidden, HIDDEN).softmax(-1).masked_fill(hidden, 0.0)
+            return pattern(*self._widened(q, k), tau, self.scale, hidden)
 
     @torch.no_grad()
     def describe(self, q: Tensor, k: Tensor, mask: Mask) -> dict[str, Tensor]:
         """For each head [H]: κ, κ·mean‖u‖² over its queries and keys, τ, and the share of pairs clamped."""
-        ours, theirs, kappa = self._points(q, k)
+        q, k, kappa = self._widened(q, k)
+        ours, theirs = place(q, kappa, self.scale), place(k, kappa, self.scale)
         clamped = distances(ours, theirs, kappa)[1] | (ours.beyond > 0) | (theirs.beyond.mT > 0)
         seen = ~mask.dense(q.shape[-2], k.shape[-2], q.device).expand_as(clamped)
         square = (torch.cat([q, k], -2).float() * self.scale).square().sum(-1).mean((0, 2))
@@ -95,12 +97,10 @@ class GeometricKernel(SoftmaxKernel):
             "clamped": (clamped & seen).sum((0, 2, 3)) / seen.sum((0, 2, 3)),
         }
 
-    def _points(self, q: Tensor, k: Tensor, heads: Any = _ALL) -> tuple[Points, Points, Tensor]:
-        both = torch.cat([q[:, heads], k[:, heads]], -2).to(torch.promote_types(q.dtype, torch.float32))
-        kappa = self.curvature.to(both.dtype)[heads, None, None]
-        parts = (x.split([q.shape[-2], k.shape[-2]], -2) for x in place(both, kappa, self.scale))
-        ours, theirs = zip(*parts, strict=True)
-        return Points(*ours), Points(*theirs), kappa
+    def _widened(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and κ [H, 1, 1], in fp32 at least."""
+        wide = torch.promote_types(q.dtype, torch.float32)
+        return q.to(wide), k.to(wide), self.curvature.to(wide)[:, None, None]
 
 
 def make_kernel(config: CurvatureConfig) -> GeometricKernel:

@@ -1,7 +1,7 @@
 """Positive random features, whose inner products estimate exp(q·k/√Dh) without bias."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,18 +41,8 @@ def features(x: Tensor, directions: Tensor) -> Features:
     projected = F.linear(x, directions.to(x.dtype) * width**-0.25)
     peak = projected.detach().amax(-1, keepdim=True)
     level = peak - x.square().sum(-1, keepdim=True) * (width**-0.5 / 2)
-    return Features(_FlooredExp.apply(projected, peak), level - math.log(n_features) / 2)
-
-
-class _FlooredExp(torch.autograd.Function):
-    """exp(max(x − peak, floor)) in one buffer. The gradient of a floored feature, under 1e-17, is left in."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, peak: Tensor) -> Tensor:
-        out = (x - peak).clamp_min_(_FLOOR).exp_()
-        ctx.save_for_backward(out)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.saved_tensors[0], None
+    shifted = projected - peak
+    shifted.detach().clamp_min_(
+        _FLOOR
+    )  # in one buffer; a floored feature's gradient, under 1e-17, is left in
+    return Features(shifted.exp_(), level - math.log(n_features) / 2)

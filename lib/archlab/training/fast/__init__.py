@@ -1,7 +1,8 @@
 """The fast path: quicker forms of stock PyTorch operations, swapped in while training.
 
 Models call only stock operations, which are therefore the naive twin of each form here. The swap
-is by function, so a user's layer gains from it exactly as the baseline does.
+is by function, so a user's layer gains from it exactly as the baseline does. It is made only in an
+ordinary eager pass; wherever torch does anything more with the code, the stock operation runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from archlab.models.checkpoints import checkpoint_region, is_reentrant
 from archlab.models.head_loss import linear_cross_entropy
 from archlab.training.fast import attention, linear, loss, norm
+from archlab.training.fast.shortcut import is_ordinary
 from archlab.training.hardware import true_fp32
 
 # Each returns None for a call that it does not improve on.
@@ -31,6 +34,14 @@ _ON_MPS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 
 
+def _may_swap(form: Callable[..., Any], given: tuple[Any, ...]) -> bool:
+    """A checkpoint runs its code again outside this mode, and a dispatch mode looks for stock operations."""
+    if form is attention.with_dropout and not torch.is_grad_enabled():
+        return True
+    watched = checkpoint_region() or is_reentrant() or torch._C._len_torch_dispatch_stack()
+    return not watched and is_ordinary(*given)
+
+
 class _Forms(TorchFunctionMode):
     def __init__(self, forms: dict[Callable[..., Any], Callable[..., Any]]) -> None:
         super().__init__()
@@ -38,8 +49,12 @@ class _Forms(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (form := self._forms.get(func)) and (result := form(*args, **kwargs)) is not None:
-            return result
+        if torch.compiler.is_compiling():  # which cannot follow this one method through a mode
+            return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **kwargs)
+        if (form := self._forms.get(func)) and _may_swap(form, (*args, *kwargs.values())):
+            result = form(*args, **kwargs)
+            if result is not None:
+                return result
         return func(*args, **kwargs)
 
 

@@ -38,7 +38,8 @@ def attention(
     scale: float | None = None,
     **rest: Any,
 ) -> Tensor | None:
-    if not (query.is_cpu and torch.is_autocast_enabled("cpu")) or query.dtype == torch.float64:
+    in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    if not (query.is_cpu and in_bf16) or query.dtype == torch.float64:
         return None
     n_keys = key.shape[-2]
     alike = query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
@@ -46,7 +47,10 @@ def attention(
         q, k, v = (part.flatten(0, -3) for part in (query, key, value))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
         scores = torch.baddbmm(added, q, k.mT, alpha=scale)
-        return torch.bmm(F.dropout(scores.softmax(-1), dropout_p), v).unflatten(0, query.shape[:-2])
+        mixed = torch.bmm(F.dropout(scores.softmax(-1), dropout_p), v).unflatten(0, query.shape[:-2])
+        # torch's fused kernel lays its result out as the query is, and a later `.view` may count on that.
+        fused = query.ndim == 4 and mixed.shape == query.shape and not (dropout_p or added.requires_grad)
+        return torch.empty_like(query, dtype=mixed.dtype).copy_(mixed) if fused else mixed
     if attn_mask is not None and attn_mask.is_floating_point():
         attn_mask = attn_mask.float()
     with torch.autocast("cpu", enabled=False):

@@ -1,11 +1,9 @@
 """fp32 matrix products through oneDNN, on processors where it beats torch's default."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from archlab.training.fast.shortcut import Shortcut, learn_alike
 from archlab.training.hardware import prefers_onednn
 
 _WORTH_IT = 1 << 20  # multiply-adds; below this, setting oneDNN up costs more than it saves
@@ -13,8 +11,7 @@ _WORTH_IT = 1 << 20  # multiply-adds; below this, setting oneDNN up costs more t
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    dense = x.is_cpu and not x.is_nested and x.layout == weight.layout == torch.strided
-    return fp32 and dense and prefers_onednn() and x.numel() * len(weight) >= _WORTH_IT
+    return fp32 and x.is_cpu and prefers_onednn() and x.numel() * len(weight) >= _WORTH_IT
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -23,6 +20,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
     if not weight.T.is_contiguous():  # other strides send oneDNN to a reference kernel
         weight = weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
@@ -34,25 +32,24 @@ def transposed_product(a: Tensor, b: Tensor) -> Tensor:
     return product(a.T, b.T) if a.shape[1] <= b.shape[1] else product(b.T, a.T).T
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Shortcut):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+    def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.nn.functional.linear(x, weight, bias)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (to_x, to_weight, to_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            product(grad, weight.T) if to_x else None,
-            transposed_product(grad, x) if to_weight else None,
-            grad.sum(0) if to_bias else None,
-        )
+    def value(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+        return (product(x, weight, bias),)
+
+    @staticmethod
+    def gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
+        return product(grad, weight.T), transposed_product(grad, x), None if bias is None else grad.sum(0)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if weight.ndim != 2 or (bias is not None and bias.ndim != 1) or not _suits(input, weight):
+    if weight.ndim != 2 or not _suits(input, weight) or not learn_alike(input, weight):
+        return None
+    if bias is not None and bias.shape != weight.shape[:1]:
         return None
     out: Tensor = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias)
     return out.view(*input.shape[:-1], -1)
