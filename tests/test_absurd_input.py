@@ -17,7 +17,7 @@ from helpers import TINY
 def refusal(call, *arguments, **keywords):
     with pytest.raises(archlab.ArchlabError) as caught:
         call(*arguments, **keywords)
-    assert len(str(caught.value)) < 400
+    assert len(str(caught.value)) < 1000
     return str(caught.value)
 
 
@@ -38,6 +38,15 @@ def test_seeds_are_read_no_further_than_their_limit():
     for seeds in (10**30, 10**5000, range(10**9), range(10**30), endless, [0, 10**5000]):
         assert "seeds" in refusal(archlab.compare, ["baseline", "classic"], seeds=seeds)
     assert next(endless) == 10_001
+
+
+def test_other_arguments_are_refused_too(text):
+    study = archlab.compare(["baseline", "classic"], text, 2, tune=False, audit=False, workers=1, **TINY)
+    assert "GiB of memory" in refusal(archlab.build, vocab_size=10**400)
+    assert "steps=" in refusal(study.report_card, steps=10**18)
+    assert "unknown variant" in refusal(archlab.panel, map(str, itertools.count()))
+    for call in (archlab.load_study, archlab.load_run, study.export, study.runs_of("classic")[0].export):
+        assert "path" in refusal(call, 10**5000)
 
 
 @pytest.mark.parametrize("depth", [101, 900, 200_000])

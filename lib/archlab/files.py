@@ -14,7 +14,7 @@ from typing import Any
 
 import platformdirs
 
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, brief
 
 _PAUSES = [0.01 * 2**n for n in range(10)]  # seconds
 _DEEPEST_JSON = 100  # levels; whatever walks deeper data may run out of stack
@@ -24,6 +24,8 @@ _UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With `~` expanded. Path's own method raises on a name such as `~draft.txt`."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArchlabError(f"{brief(path)} should be a path")
     return Path(os.path.expanduser(path))
 
 

@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from bs4 import BeautifulSoup
 
 import archlab
 from archlab.cli import main
+from archlab.display.theme import captioned, panels, png
 from archlab.studies import shelf
 from archlab.studies.ladder import Ladder
 from helpers import TINY
@@ -61,7 +63,7 @@ def test_a_ladder_and_an_ablation_carry_them(text, tmp_path):
     ablation = archlab.ablate("baseline", {"activation": ["gelu", "relu"]}, text, **QUICK)
     for name, found in {"ladder": ladder, "ablation": ablation}.items():
         assert repr(found).count(SAID) == found._repr_html_().count(SAID) == 1
-        assert caption(found.plot()).count(SAID) == 1
+        assert caption(found.plot()).count(SAID) == 1 and "settles nothing" in repr(found)
         assert_each_file_says_it_once(found.export(tmp_path / name).parent)
 
 
@@ -73,6 +75,15 @@ def test_a_caveat_of_one_rung_names_it(text):
     assert ladder.caveats == [f"At steps=4: {ladder.studies['steps=4'].caveats[0]}"]
     assert ladder.table.caveat.str.count(SAID).tolist() == [0, 0, 0, 1]
     assert ladder.trend.caveat[0].startswith("At steps=4: the audit was switched off")
+
+
+def test_a_long_caption_takes_no_room_from_its_plot():
+    heights = []
+    for sentences in (30, 300):
+        figure, (ax,) = panels()
+        png(captioned(figure, "A caveat or two. " * sentences))
+        heights.append(ax.get_position().height * figure.get_figheight())
+    assert heights[1] == pytest.approx(heights[0], rel=0.15)
 
 
 def test_a_study_that_was_stored_without_its_caveat_is_listed_with_it():

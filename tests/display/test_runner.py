@@ -39,6 +39,18 @@ def test_parameters_arrive_as_values_and_text_stays_text(book):
     assert (book / "notebooks/03_toy.ipynb").read_bytes() == before
 
 
+def test_an_edited_findings_page_or_executed_notebook_is_kept(book):
+    (book / "docs").mkdir()
+    (book / "docs/findings.md").write_text("my notes")
+    with pytest.warns(archlab.ArchlabWarning, match="findings.md .* kept in earlier-1"):
+        list(run_notebooks([], "reference", {}))
+    list(run_notebooks([], "reference", {}))
+    (book / "figures/executed/reference/03_toy.ipynb").write_text("my cells")
+    with pytest.warns(archlab.ArchlabWarning, match="03_toy.ipynb .* kept in earlier-1"):
+        list(run_notebooks([], "reference", {}))
+    assert sorted(path.read_text() for path in book.rglob("earlier-*/*")) == ["my cells", "my notes"]
+
+
 def test_a_failing_cell_is_named(book):
     with pytest.raises(
         archlab.ArchlabError, match=r"03_toy.ipynb failed in code cell 3 \(assert not fail.*it broke"

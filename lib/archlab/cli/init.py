@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from archlab.display.outputs import write_files
+from archlab.display.outputs import note_written
 from archlab.errors import ArchlabError
 from archlab.files import packaged_workbook, user_path, write_atomically
 
@@ -31,10 +31,12 @@ def init(folder: Path) -> None:
             (folder / name).is_file() and (folder / name).read_bytes() == content
         ):
             raise ArchlabError(f"{folder / name} is there already and differs; choose a new folder")
-    for name, content in files.items():
-        write_files(folder / name.parent, {name.name: content})
-    if not (folder / ".gitignore").exists():
-        write_atomically(folder / ".gitignore", _IGNORED)
+    for name, content in (files | {Path(".gitignore"): _IGNORED}).items():
+        if not (folder / name).exists():
+            write_atomically(folder / name, content)
+        if name.match("figures/reference/*/*") or name.match("docs/findings.md"):
+            # So that `archlab figures` can tell whether they were edited.
+            note_written(folder / name.parent, {name.name: content})
     count = sum(name.suffix == ".ipynb" for name in files)
     click.echo(
         f"Wrote {count} notebooks to {folder}. In that folder, run `archlab lab` or `archlab figures`."

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from archlab.display import outputs, plots, report, tables
 from archlab.display.theme import captioned, rendered
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError, brief, warn
 from archlab.files import user_path
 from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import load_run
@@ -139,7 +139,7 @@ def _study_files(study: Study) -> Files:
 def check_folder(folder: Any) -> Path:
     """An export takes the place of an earlier export, and of nothing else."""
     if not isinstance(folder, str | os.PathLike) or not str(folder):
-        raise ArchlabError(f"export takes a folder's path, not {folder!r}")
+        raise ArchlabError(f"export takes a folder's path, not {brief(folder)}")
     path = user_path(folder)
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from archlab.display import drawings
 from archlab.display.findings import readable
 from archlab.display.tables import html, write_table
-from archlab.errors import unknown, warn
+from archlab.errors import ArchlabError, unknown
 from archlab.files import packaged_workbook, workbook_root, written_figures
 
 PROFILES = ("quick", "reference", "large")
@@ -51,10 +51,9 @@ class Page:
 
     def one_corpus(self, plan: Mapping[str, Any]) -> str:
         """For a notebook that studies a single corpus."""
-        first: str = plan["corpus"][0]
         if len(plan["corpus"]) > 1:
-            warn(f"{self.notebook} studies one corpus, so it takes {first} alone")
-        return first
+            raise ArchlabError(f"{self.notebook} studies one corpus, and was given {len(plan['corpus'])}")
+        return str(plan["corpus"][0])
 
     def save(
         self, name: str, plot: Callable[..., Figure], table: pd.DataFrame, of: str, **options: Any

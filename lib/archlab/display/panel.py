@@ -1,5 +1,6 @@
 """The control panel: a whole study from a few menus and buttons."""
 
+import itertools
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -60,7 +61,9 @@ class Panel:
         self.protocol = w.Dropdown(options=choices, value=protocol or "", description="protocol", **_WIDE)
         typed = {name: settings.pop(name) for name in _NUMBERS if isinstance(settings.get(name), int)}
         self.numbers = {
-            name: w.Text(str(typed.get(name, "")), description=label, placeholder="usual", **_WIDE)
+            name: w.Text(
+                brief(typed[name]) if name in typed else "", description=label, placeholder="usual", **_WIDE
+            )
             for name, label in _NUMBERS.items()
         }
         for box in self.numbers.values():
@@ -227,7 +230,7 @@ def panel(
     if not isinstance(corpus, str | None) and not hasattr(corpus, "__fspath__"):
         raise ArchlabError("the panel takes a corpus's name or path; for anything else, call compare")
     chosen = [*registry.REGISTERED][-1:] or ["classic"] if variants is None else variants
-    chosen = [chosen] if isinstance(chosen, str) else [*chosen]
+    chosen = [chosen] if isinstance(chosen, str) else [*itertools.islice(chosen, len(registry.names()) + 1)]
     if stray := [name for name in chosen if name not in registry.names()]:
         raise unknown("variant", stray[0], registry.names())
     return Panel(chosen, corpus, protocol, settings)

@@ -120,7 +120,7 @@ def tuning(table: pd.DataFrame) -> Figure:
         if table.score.isna().any():
             ax.plot([], [], "x", color=GREY, label="diverged")
         ax.set(xscale="log", xlabel="learning rate", ylabel=f"validation {LOSS}")
-        doublings = np.log2(trials.lr / trials.lr.min())
+        doublings = np.log2(trials.lr / trials.lr[trials.variant == trials.variant.mode()[0]].min())
         rungs = trials.lr[(doublings - doublings.round()).abs() < 1e-3]
         log_axis(ax.xaxis, rungs)
         ax.tick_params("x", labelrotation=45 * (rungs.nunique() > 5))

@@ -37,6 +37,7 @@ _STYLE: Any = sns.axes_style("whitegrid") | {
     "text.parse_math": False,  # a user's "$" or "_" in a label is only text
     "text.usetex": False,
 }
+_ROOM, _LINE_INCHES = 3, 0.14  # a caption of more lines makes its figure taller, by this much a line
 _DRAWING = threading.RLock()  # the style is global while it lasts, and the panel draws from a thread
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,5 +108,6 @@ def colours(names: Iterable[Any]) -> dict[Any, str]:
 @themed
 def captioned(figure: Figure, caption: str) -> Figure:
     lines = textwrap.fill(visible(caption), int(figure.get_figwidth() * 16))
+    figure.set_figheight(figure.get_figheight() + _LINE_INCHES * max(0, lines.count("\n") + 1 - _ROOM))
     figure.supxlabel(lines, x=0.005, ha="left", fontsize=8, color=GREY)
     return figure

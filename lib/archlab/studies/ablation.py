@@ -22,6 +22,7 @@ from archlab.studies import grids, lineup
 from archlab.studies.compare import compare
 from archlab.studies.study import Study
 from archlab.studies.tuning import in_words
+from archlab.studies.wording import too_small
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,9 +90,8 @@ class Ablation:
         ]
         body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4f}".format)
         study = self.study
-        return "\n".join(
-            [f"Loss in nats on {study.scope}, margin {study.margin:g}", body, *study.caveats, study.record]
-        )
+        heading = f"Loss in nats on {study.scope}, margin {study.margin:g}"
+        return "\n".join(filter(None, [heading, body, *study.caveats, too_small(study), study.record]))
 
 
 def _by_values(variant: Any, values: Any, shared: Keywords) -> Cases:

@@ -15,6 +15,7 @@ from archlab.notebook import card
 from archlab.studies.lineup import SCALE, read_values
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
+from archlab.studies.wording import too_small
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -115,6 +116,10 @@ class Ladder:
         """Those of all the rungs."""
         return self._by_rung(lambda study: study.caveats)
 
+    @property
+    def _remarks(self) -> list[str]:
+        return [*self.caveats, *self._by_rung(lambda study: [too_small(study)]), self.first.record]
+
     def _caveat(self, label: str) -> str:
         return "; ".join(
             self._by_rung(lambda study: study.table[study.table.variant == label].get("caveat", ()))
@@ -154,7 +159,7 @@ class Ladder:
 
         return captioned(
             ladder(self.table, self.first.margin, self.first.level),
-            " ".join([f"{self.first.scope}.", *self.caveats, self.first.record]),
+            " ".join([f"{self.first.scope}.", *self._remarks]),
         )
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
@@ -179,4 +184,4 @@ class Ladder:
             "From the smallest rung to the largest",
             overall,
         ]
-        return "\n".join([*lines, *self.caveats, self.first.record])
+        return "\n".join([*lines, *self._remarks])

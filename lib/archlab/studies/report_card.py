@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from pydantic import Field
 
 from archlab.data.corpus import Corpus
 from archlab.diagnostics.length import TIMED_TOKENS, generation_cost, loss_by_position
 from archlab.errors import ArchlabError, unknown
 from archlab.models.parts.survey import throwaway
+from archlab.options import Options
 from archlab.runs.run import check_length, load_run
 from archlab.runs.train import Job
 from archlab.studies.study import Study
@@ -69,6 +71,10 @@ def _on(task: str, job: Job, steps: int, length: int, **settings: Any) -> Job:
     settings |= {"embed_previous": 0 if job.settings.own("model") else max(1, job.settings.embed_previous)}
     settings |= {"batch_size": max(8, 1536 // length), "grad_accum": 1, "eval_every": None, "patience": None}
     return replace(job.but(**settings), corpus=Generated(task))
+
+
+class _Request(Options):
+    steps: int = Field(ge=1, le=10**9)
 
 
 class _Probes:
@@ -147,7 +153,7 @@ def read_probes(probes: Any) -> list[str]:
 
 
 def report_card(study: Study, probes: Sequence[str] | None, steps: int) -> ReportCard:
-    names, measuring = read_probes(probes), _Probes(study, steps)
+    names, measuring = read_probes(probes), _Probes(study, _Request.read({"steps": steps}).steps)
     if (task := study.jobs[study.baseline].settings.task) != "language":
         raise ArchlabError(f"a report card is for a study on text, and this one has task={task!r}")
     rows = [row for name in names for row in getattr(measuring, name)()]

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from archlab.diagnostics.audit import Report
-from archlab.errors import ArchlabError, unknown, warn
+from archlab.errors import ArchlabError, brief, unknown, warn
 from archlab.files import runs_dir, user_path
 from archlab.models.parts.code import capture
 from archlab.runs.protocols import find_protocol
@@ -50,9 +50,9 @@ def _find(name: Any) -> Path:
         raise ArchlabError(f"{len(matches)} studies have ids that start with {name!r}; give more of the id")
     if matches:
         return matches[0]
-    if isinstance(name, str | os.PathLike) and user_path(name).is_file():
+    if os.path.isfile(user_path(name)):
         return user_path(name)
-    raise ArchlabError(f"no study {str(name)!r} in {shelf.folder()}; `archlab studies` lists them")
+    raise ArchlabError(f"no study {brief(str(name))} in {shelf.folder()}; `archlab studies` lists them")
 
 
 def _table(columns: dict[str, list[Any]]) -> pd.DataFrame:

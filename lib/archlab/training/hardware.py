@@ -161,8 +161,9 @@ _SHRINK = "lower d_model, n_layers, max_seq_len or batch_size (grad_accum keeps 
 def within_memory(needed: int, device: torch.device) -> Iterator[None]:
     """Refuse at once what cannot fit, and explain it if something that might have fitted does not."""
     if needed > (available := memory_available(device)):
+        least = min(needed, 2**64)  # a larger number may not fit in a float, or in a line
         raise ArchlabError(
-            f"this model needs at least {needed / 2**30:,.1f} GiB of memory and {device} has "
+            f"this model needs at least {least / 2**30:,.1f} GiB of memory and {device} has "
             f"{available / 2**30:,.1f} GiB; {_SHRINK}"
         )
     try:
