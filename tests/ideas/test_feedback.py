@@ -249,6 +249,6 @@ def test_combinations_that_make_no_sense_are_refused_with_the_reason(variant, se
 
 
 @pytest.mark.parametrize("settings", [{"n_features": 8}, {"feedback": "identity"}, {"ortho_values": True}])
-def test_a_setting_of_an_idea_that_is_off_warns(settings):
-    with pytest.warns(archlab.ArchlabWarning, match="no effect"):
+def test_a_setting_of_an_idea_that_is_off_is_refused(settings):
+    with pytest.raises(archlab.ArchlabError, match="no effect"):
         archlab.build("baseline", vocab_size=5, **settings)

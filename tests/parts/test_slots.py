@@ -105,7 +105,7 @@ def test_a_default_that_hides_a_size_is_pointed_out():
         def __init__(self, vocab_size, d_model=32):
             super().__init__(vocab_size, d_model, 2, 1, 8)
 
-    with pytest.warns(archlab.ArchlabWarning, match="Fixed keeps its default d_model=32"):
+    with pytest.raises(archlab.ArchlabError, match="Fixed would keep its default d_model=32"):
         build(model=Fixed)
 
 
@@ -311,11 +311,6 @@ def test_the_schedule_reaches_an_optimizer_inside_the_users(text):
     assert optimizer_of(text, Wrapper).inner.param_groups[0]["lr"] == pytest.approx(2 * 0.008 / 10)
 
 
-class Multiplied(null_ideas.FeedForward):
-    def __init__(self, dim, mult=4):
-        super().__init__(dim, dim * mult)
-
-
 class Inert(null_ideas.FeedForward):
     def forward(self, x):
         self.auxiliary_loss = x.square().mean().item()
@@ -325,11 +320,8 @@ class Inert(null_ideas.FeedForward):
 @pytest.mark.parametrize(
     ("how", "message"),
     [
-        ({"feed_forward": Multiplied}, "gets d_ff as its `mult`"),
         ({"feed_forward": Inert}, "auxiliary_loss of Inert is a plain number"),
-        ({"optimizer": torch.optim.AdamW, "beta1": 0.1}, "beta1 has no effect"),
         ({"optimizer": partial(torch.optim.AdamW, lr=3e-4)}, "rate written into your optimizer"),
-        ({"model": NULL["model"], "dropout": 0.3}, "dropout has no effect on baseline unless Model asks"),
     ],
 )
 def test_what_would_be_ignored_in_silence_gets_a_warning(how, message, text):

@@ -176,9 +176,9 @@ def test_a_callback_that_edits_the_weights_stores_nothing_of_it(text):
     assert list(archlab.list_runs().step) == [0]
 
 
-def test_a_setting_that_does_nothing_is_pointed_out():
-    with pytest.warns(
-        archlab.ArchlabWarning, match="momentum has no effect on classic with optimizer='adamw'"
+def test_a_setting_that_does_nothing_is_refused():
+    with pytest.raises(
+        archlab.ArchlabError, match="momentum has no effect on classic with optimizer='adamw'"
     ):
         resolve("classic", {"momentum": 0.5})
 

@@ -90,7 +90,7 @@ def test_a_built_in_choice_ablates_a_part_and_a_studys_choice_is_for_the_others(
 @pytest.mark.parametrize("how", [{"size": "tiny"}, {"equal": "parameters"}])
 def test_a_registered_size_is_not_replaced_in_silence(how, text):
     archlab.register("wide", d_model=32)
-    with pytest.warns(archlab.ArchlabWarning, match="wide was registered with"):
+    with pytest.raises(archlab.ArchlabError, match="wide was registered with"):
         archlab.compare(
             ["baseline", "wide"], text, 2, tune=False, audit=False, workers=1, steps=1, n_layers=1, **how
         )

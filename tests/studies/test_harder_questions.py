@@ -46,10 +46,10 @@ def test_a_twin_differs_by_the_layer_alone(text):
 
 def test_a_combination_keeps_its_twin_at_its_size_and_is_not_overridden_in_silence(text):
     archlab.register("both", base="geometric", routing="soft", d_ff=8, n_layers=1)
-    with pytest.warns(archlab.ArchlabWarning, match="both was registered with n_layers=1"):
-        ladder = archlab.compare(
-            ["baseline", "both"], text, 2, tune=False, ladder={"steps": [2, 4]}, **UNSTEPPED
-        )
+    with pytest.raises(archlab.ArchlabError, match="both was registered with n_layers=1"):
+        archlab.compare(["baseline", "both"], text, 2, **UNSTEPPED)
+    archlab.register("both", base="geometric", routing="soft", d_ff=8)
+    ladder = archlab.compare(["baseline", "both"], text, 2, tune=False, ladder={"steps": [2, 4]}, **UNSTEPPED)
     twin = ladder.first.twins["both"]
     assert [ladder.first.settings[twin][name] for name in ("d_ff", "n_layers", "qk_norm")] == [8, 2, False]
     found = ladder.trend.set_index("variant")

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from archlab.errors import ArchlabError
+from archlab.runs.idle import refuse_idle
 from archlab.runs.own_parts import option_names
 from archlab.runs.registry import REGISTERED, TWIN, recipe
 from archlab.runs.settings import Settings, settings_of, split_options, with_parts
@@ -34,7 +35,9 @@ def register(name: str, *, base: str = "baseline", **keywords: Any) -> None:
     }
     declared = {key: keywords.pop(key) for key in sorted(arguments & keywords.keys() - {"options"})}
     changes, options = split_options(name, made, keywords)
-    made = replace(made, changes={**made.changes, **changes}, options={**made.options, **declared, **options})
-    settings_of(name, made, {})
+    whole = replace(
+        made, changes={**made.changes, **changes}, options={**made.options, **declared, **options}
+    )
+    refuse_idle(name, changes, made, settings_of(name, whole, {}))
     REGISTERED.pop(name, None)  # so that the last one is the latest
-    REGISTERED[name] = made
+    REGISTERED[name] = whole

@@ -5,32 +5,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from archlab.data.corpus import DataConfig
-from archlab.errors import ArchlabError, unknown, warn
+from archlab.errors import ArchlabError, unknown
 from archlab.models.config import ModelConfig
 from archlab.models.parts.slots import SLOTS
 from archlab.plugins import ideas, with_ideas
 from archlab.runs import own_parts, protocols, registry
+from archlab.runs.idle import OF_OPTIMIZERS, refuse_idle, switched_off
 from archlab.runs.recipe import Recipe, recorded_parts
-from archlab.runs.unheeded import OF_OPTIMIZERS, unheeded
+from archlab.runs.sizes import check_sizes
 from archlab.runs.variants import SIZES, VARIANTS
 from archlab.training.config import READ_AHEAD, TrainingConfig
 
-# A setting, its switch, and the values of that switch under which it acts (None: any but 0 or False).
-# A comparison of a setting that does nothing would find it `equivalent`.
-ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
-    "rotary_base": ("positions", ["rotary"]),
-    "muon_lr_scale": ("optimizer", ["muon"]),
-    "momentum": ("optimizer", ["muon", "sgd"]),
-    **dict.fromkeys(("beta1", "beta2"), ("optimizer", ["adamw", "adam", "muon"])),
-    **dict.fromkeys(("hold", "final_lr_scale"), ("schedule", ["cosine", "linear"])),
-    **dict.fromkeys(("ff_bias", "attention_bias"), ("bias", None)),
-    **dict.fromkeys(("d_ff", "activation"), ("feed_forward", ["mlp"])),
-    "sort_items": ("task", ["sort"]),
-    "score_tokens": ("task", ["language"]),
-    "tags": ("task", ["parse"]),
-    "recall_pairs": ("task", ["recall"]),
-    **{name: switch for idea in ideas().values() for name, switch in idea.only_with.items()},
-}
 _RECORDS = ("layer", "parts", "layers")  # the settings that hold a user's parts
 
 if TYPE_CHECKING:
@@ -46,15 +31,7 @@ class Settings(_Composed):
 
     def idle(self) -> dict[str, str]:
         """Each setting that does nothing here, and the one that switches it off."""
-
-        def acts(layer: Settings, switch: str, values: list[str] | None) -> bool:
-            return bool(getattr(layer, switch) if values is None else getattr(layer, switch) in values)
-
-        layers = self.each_layer()
-        idle = {name: rule[0] for name, rule in ONLY_WITH.items() if not any(acts(x, *rule) for x in layers)}
-        if self.parts or self.layer or self.layers:  # a user's part may have a router
-            idle.pop("router_lr_scale", None)
-        return idle
+        return switched_off(self)
 
     @property
     def model(self) -> ModelConfig:
@@ -116,7 +93,14 @@ def split_options(
 
 
 def resolve(variant: str, overrides: Mapping[str, Any]) -> Settings:
-    return settings_of(variant, registry.recipe(variant), overrides)
+    """The settings that a call asks for, unless some of it would have no effect."""
+    recipe, given = with_parts(registry.recipe(variant), overrides)
+    settings = settings_of(variant, recipe, given)
+    if "layer" not in given:  # which only a stored run's settings have, and those stand as they are
+        changes, options = split_options(variant, recipe, {k: x for k, x in given.items() if k != "protocol"})
+        check_sizes(variant, recipe, settings, {*recipe.options, *options})
+        refuse_idle(variant, changes, recipe, settings)
+    return settings
 
 
 def settings_of(variant: str, recipe: Recipe, overrides: Mapping[str, Any]) -> Settings:
@@ -129,11 +113,7 @@ def settings_of(variant: str, recipe: Recipe, overrides: Mapping[str, Any]) -> S
     values |= recipe.recorded(stored | options, Settings.model_fields)
     if (task := recipe.parts.get("task")) and values.get("vocab_size") is None:
         values["vocab_size"] = own_parts.stated_vocabulary(task)
-    settings = Settings.read(values)
-    usual, given = Settings.read(VARIANTS[recipe.base]), {*recipe.options, *stored, *options}
-    for message in dict.fromkeys(unheeded(variant, recipe, settings, usual, given)):
-        warn(message)
-    return settings
+    return Settings.read(values)
 
 
 def describe(variant: str, settings: Mapping[str, Any]) -> str:

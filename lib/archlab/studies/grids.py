@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,9 +16,10 @@ from archlab.studies.lineup import (
     SCALE,
     Specs,
     as_setting,
+    idle_in,
     read_values,
     recipe_of,
-    unchecked_settings,
+    refuse_idle_in_all,
 )
 
 # Scores under two values of these cannot be ranked.
@@ -47,14 +48,23 @@ def grid_points(grid: Any, specs: Specs, shared: Mapping[str, Any]) -> dict[str,
         if name == "lr" or name in _MEASURE:
             reason = "is tuned at every point already" if name == "lr" else "changes what a score means"
             raise ArchlabError(f"{name} {reason}, so it cannot be in the grid")
-        for label, spec in specs.items():  # the grid itself may switch the setting on
-            if any(
-                name not in unchecked_settings({**spec, **x}, shared).idle() for x in _combinations(values)
-            ):
-                takers[name].append(label)
-        if not takers[name]:
+        takers[name] = [*specs]
+    points = {}
+    for label, spec in specs.items():
+        every = _combinations({name: its for name, its in values.items() if label in takers[name]})
+        refuse_idle_in_all([_placed(spec, point, shared) for point in every], shared, spec)
+        points[label] = _distinct(_acting(spec, point, shared) for point in every)
+    for name in values:
+        if not any(name in point for its in points.values() for point in its):
             raise ArchlabError(f"{name} has no effect on any of the variants, so a grid cannot choose it")
-    return {label: _combinations({n: values[n] for n in values if label in takers[n]}) for label in specs}
+    return points
+
+
+def _acting(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A point without the names that do nothing there. One name of the grid may switch another on."""
+    idle = idle_in(_placed(spec, point, shared), shared, point)
+    options = recipe_of(spec, shared)[0].takes
+    return {name: x for name, x in point.items() if name not in idle or options(name, Settings.model_fields)}
 
 
 def _could_be_the_setting(option: str, values: list[Any]) -> bool:
@@ -71,11 +81,21 @@ def _could_be_the_setting(option: str, values: list[Any]) -> bool:
 
 
 def _combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    points = (dict(zip(values, point, strict=True)) for point in itertools.product(*values.values()))
+    return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
+
+
+def _distinct(points: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     return list({repr(point): point for point in points}.values())
 
 
 def at_point(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A variant's spec at a point, without any setting of its own that is idle just there."""
+    placed = _placed(spec, point, shared)
+    idle = idle_in(placed, shared, spec) if point else ()
+    return {name: value for name, value in placed.items() if name not in idle}
+
+
+def _placed(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
     """A name that is both an option of the part and a setting is the option."""
     recipe = recipe_of(spec, shared)[0]
     options = {name: value for name, value in point.items() if recipe.takes(name, Settings.model_fields)}

@@ -1,17 +1,18 @@
 """Who takes part in a comparison: the variants as they were asked for."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError
 from archlab.models.parts.slots import name_of
 from archlab.runs import protocols, registry
+from archlab.runs.idle import MAY_BE_IDLE, idle_among, refuse_idle
 from archlab.runs.recipe import Recipe
-from archlab.runs.settings import Settings, with_parts
+from archlab.runs.settings import Settings, settings_of, with_parts
 from archlab.runs.variants import SIZES
 
 Specs = dict[str, Mapping[str, Any]]
@@ -42,16 +43,51 @@ def variant_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
     return spec.get("variant", shared.get("variant", "baseline"))
 
 
-def shared_with(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+def _offered(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
     """A study's `optimizer="adamw"` is for the variants that have no optimizer of their own, and so on."""
     own = registry.recipe(variant_of(spec, shared)).displaced_by(shared) - {"task"}
     return {name: value for name, value in shared.items() if name not in own}
 
 
+def shared_with(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a study's settings that are for this variant, which leaves out any that it has no use for."""
+    idle = idle_in(spec, shared, shared)
+    return {name: value for name, value in _offered(spec, shared).items() if name not in idle}
+
+
 def recipe_of(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     """A variant's recipe, with any parts that the study gives it, and its other keywords."""
-    given = {name: x for name, x in {**shared_with(spec, shared), **spec}.items() if name != "variant"}
+    given = {name: x for name, x in {**_offered(spec, shared), **spec}.items() if name != "variant"}
     return with_parts(registry.recipe(variant_of(spec, shared)), given)
+
+
+def _read(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> tuple[Recipe, Settings]:
+    """Without the options that are for other variants."""
+    recipe, given = recipe_of(spec, shared)
+    options = given.pop("options", None)
+    known = (*Settings.model_fields, "size", "protocol")
+    given = {name: x for name, x in given.items() if name in known or recipe.takes(name, known)}
+    if isinstance(options, Mapping):
+        given["options"] = {name: x for name, x in options.items() if recipe.takes(name)}
+    return recipe, settings_of(variant_of(spec, shared), recipe, given)
+
+
+def idle_in(spec: Mapping[str, Any], shared: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
+    """Which of the `given` settings do nothing in a variant. `read_jobs` reports any other fault."""
+    with suppress(ArchlabError):
+        if (names := MAY_BE_IDLE & given.keys()) and (names := names & recipe_of(spec, shared)[1].keys()):
+            return {*idle_among(names, *_read(spec, shared))}
+    return set()
+
+
+def refuse_idle_in_all(
+    specs: Sequence[Mapping[str, Any]], shared: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    """Settings that are `given` to several variants, or to several points of a grid, must act on one."""
+    for spec in specs:
+        given = {name: given[name] for name in idle_in(spec, shared, given)}
+    for spec in specs if given else ():
+        refuse_idle(variant_of(spec, shared), given, *_read(spec, shared))
 
 
 def as_setting(name: str, value: Any) -> Any:
@@ -71,7 +107,7 @@ def unchecked_settings(spec: Mapping[str, Any], shared: Mapping[str, Any]) -> Se
     return Settings.model_construct(**values | {"layers": layers or None})
 
 
-def warn_of_overridden(specs: Specs, shared: Mapping[str, Any]) -> None:
+def refuse_overridden(specs: Specs, shared: Mapping[str, Any]) -> None:
     """A setting for all beats a registered variant's own, which may be the very thing that it tests."""
     shared = SIZES.get(str(shared.get("size")), {}) | dict(shared)
     for label, spec in specs.items():
@@ -81,7 +117,10 @@ def warn_of_overridden(specs: Specs, shared: Mapping[str, Any]) -> None:
             given = shared.get(name, value)
             if name not in spec and repr(given) != repr(value) and (callable(given) or not callable(value)):
                 words = name_of(value) if callable(value) else "others" if name == "layers" else repr(value)
-                warn(f"{label} was registered with {name}={words}, and this study gives all variants another")
+                raise ArchlabError(
+                    f"{label} was registered with {name}={words}, and this study gives all variants another; "
+                    f"register it without, or set {name} for each variant, as in {{label: {{{name!r}: ...}}}}"
+                )
 
 
 def read_values(what: str, given: Any) -> dict[str, list[Any]]:

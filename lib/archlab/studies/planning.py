@@ -5,10 +5,11 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from archlab.errors import ArchlabError, unknown, warn
+from archlab.errors import ArchlabError, unknown
 from archlab.runs import registry
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies import budgets, grids, lineup, tuning
+from archlab.studies.distinct import check_requests_differ
 from archlab.studies.sweeps import read_jobs
 from archlab.studies.twins import with_twins
 
@@ -24,11 +25,15 @@ def line_up(
     equal: str,
     tune: bool,
     minutes: float | None,
+    adding: bool = False,
 ) -> tuple[list[tuning.Search], str, dict[str, str]]:
-    """A search for each variant at each point of the grid, the control's label, and each variant's twin."""
+    """A search for each variant at each point of the grid, the control's label, and each variant's twin.
+
+    When `adding` to a study, its settings may be for variants that are not among these.
+    """
     first = next(iter(specs), "")
     gridded = grid if isinstance(grid, Mapping) else {}
-    lineup.warn_of_overridden(
+    lineup.refuse_overridden(
         specs, {k: x for k, x in {**settings, **gridded}.items() if k != "lr" or not tune}
     )
     specs, twins = with_twins(specs, settings, tune)
@@ -41,6 +46,8 @@ def line_up(
         raise ArchlabError("compare pairs runs by seed, so it takes `seeds` (a count or a list), not `seed`")
     points = [(label, p) for label, its in grids.grid_points(grid, specs, settings).items() for p in its]
     placed = [grids.at_point(specs[label], point, settings) for label, point in points]
+    if not adding:
+        lineup.refuse_idle_in_all(placed, settings, settings)
     jobs = read_jobs(placed, corpus, settings)
     if equal == "time" and any(job.settings.own("loss") for job in jobs):
         placed = [
@@ -49,19 +56,26 @@ def line_up(
         ]
         jobs = read_jobs(placed, corpus, settings)
     check_one_measure([label for label, _ in points], jobs)
-    for (label, _), spec in zip(points, placed, strict=True):
+    control = next(job for (label, _), job in zip(points, jobs, strict=True) if label == baseline)
+    for (label, _), spec, job in zip(points, placed, jobs, strict=True):
         if tune and "lr" in spec and not minutes:
             raise ArchlabError(f"{label} sets its own lr, which tuning would replace; pass tune=False")
-        if FITTED[equal] in spec and label != baseline:
-            raise ArchlabError(f"{label} sets its own {FITTED[equal]}, which equal={equal!r} would replace")
-        if FITTED[equal] in registry.recipe(lineup.variant_of(spec, settings)).changes and label != baseline:
-            warn(f"{label} was registered with its own {FITTED[equal]}, which equal={equal!r} replaces")
+        if (fitted := FITTED[equal]) and label != baseline:
+            if fitted in spec:
+                raise ArchlabError(f"{label} sets its own {fitted}, which equal={equal!r} would replace")
+            usual = getattr(control.settings, fitted)
+            if registry.recipe(job.variant).changes.get(fitted, usual) != usual:
+                raise ArchlabError(
+                    f"{label} was registered with its own {fitted}, which equal={equal!r} would replace; "
+                    "register it without, or use equal='steps'"
+                )
     searches = [tuning.Search(*point, job) for point, job in zip(points, jobs, strict=True)]
     for search in searches:
         rate = registry.registered_rate(search.job.variant)
         if tune and rate and not minutes and not search.job.variant.endswith(registry.TWIN):
             search.job, search.fixed = search.job.but(lr=rate), True
         search.wide = not rate and "lr" in registry.recipe(search.job.variant).changes
+    check_requests_differ(searches, specs, settings, {baseline, *twins.values()}, tune)
     return searches, baseline, twins
 
 

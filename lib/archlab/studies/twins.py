@@ -5,8 +5,8 @@ from typing import Any
 
 from archlab.plugins import ideas
 from archlab.runs import registry
+from archlab.runs.idle import OF_OPTIMIZERS
 from archlab.runs.settings import Settings, with_parts
-from archlab.runs.unheeded import OF_OPTIMIZERS
 from archlab.runs.variants import FAMILIES, TWINS, VARIANTS
 from archlab.studies.lineup import SCALE, Specs, recipe_of, unchecked_settings, variant_of
 
@@ -37,11 +37,6 @@ def with_twins(listed: Specs, shared: Spec, tuned: bool = True) -> tuple[Specs, 
         new = name if name and name not in specs else f"{wanted['variant']} for {label}"
         twins[label] = wanted["variant"] if wanted["variant"] in alike else next(iter(alike), new)
         specs.setdefault(twins[label], wanted)
-    for label in set(twins.values()):
-        # A shared setting of the idea itself is not the twin's to take or warn of.
-        idle = unchecked_settings(specs[label], shared).idle().keys() & shared.keys()
-        usual = unchecked_settings({"variant": variant_of(specs[label], shared)}, {})
-        specs[label] = {**{k: getattr(usual, k) for k in idle if not callable(shared[k])}, **specs[label]}
     return specs, twins
 
 

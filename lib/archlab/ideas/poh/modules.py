@@ -6,7 +6,7 @@ import torch
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor, nn
 
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError
 from archlab.ideas.poh.refinement import Refinement
 from archlab.ideas.poh.routing import HeadRouter, make_router
 from archlab.ideas.poh.trace import traced
@@ -193,7 +193,7 @@ class IterRefiner(nn.Module):
         )
         halting = cfg.act_halting if act is None else bool(act)
         if halting and asked.max_inner_iters == 1:
-            warn("halting chooses among passes, so it does nothing with max_inner_iters=1")
+            raise ArchlabError("halting chooses among passes, so it needs max_inner_iters of 2 or more")
         self.stack = stack
         self.loop = Refinement(
             cfg.d_model, asked.max_inner_iters, alpha, halting, asked.threshold, asked.penalty

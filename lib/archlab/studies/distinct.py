@@ -1,0 +1,80 @@
+"""Refusing two variants that were asked to differ, and come to the same thing."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations, permutations
+from typing import Any
+
+import pandas as pd
+
+from archlab.errors import ArchlabError
+from archlab.runs.idle import MAY_BE_IDLE, idle_among
+from archlab.runs.job import Job
+from archlab.runs.recipe import recorded_parts
+from archlab.runs.settings import Settings
+from archlab.studies.lineup import Specs, recipe_of
+from archlab.studies.tuning import Search
+
+# These choose how a run is worked out or watched, so it is no fault that they leave its result alone.
+_NEUTRAL = {"fast", "learning_rule", "diagnostics_every", "eval_every", "eval_tokens", "device"}
+
+
+def _differences(one: Job, other: Job) -> set[str] | None:
+    """The settings and options that tell two jobs apart. None if their parts do."""
+    found, parts = [], []
+    for job in (one, other):
+        values = job.settings.identity()
+        recorded = recorded_parts(values)
+        options = {
+            (name, index): x for index, part in enumerate(recorded) for name, x in part.pop("options").items()
+        }
+        parts.append([values.pop(name, None) for name in ("layer", "parts", "layers")])
+        found.append({(name, -1): x for name, x in values.items()} | options)
+    ours, theirs = found
+    differing = {key[0] for key in {*ours, *theirs} if ours.get(key, ...) != theirs.get(key, ...)}
+    return differing if parts[0] == parts[1] else None
+
+
+def check_requests_differ(
+    searches: Sequence[Search], specs: Specs, shared: Mapping[str, Any], controls: Collection[str], tune: bool
+) -> None:
+    """Before training. The same request under two labels is a deliberate repeat, and is let be."""
+    recipes = {label: recipe_of(spec, shared)[0] for label, spec in specs.items()}
+    for one, other in permutations(searches, 2):
+        if one.label in controls or one.point != other.point:
+            continue
+        if (differing := _differences(one.job, other.job)) is None:
+            continue
+        differing -= {"diagnostics_every", *["lr"] * (tune and not one.fixed and not other.fixed)}
+        if not differing <= MAY_BE_IDLE or not all(
+            differing == idle_among(differing, recipes[x.label], x.job.settings).keys() for x in (one, other)
+        ):
+            continue
+        ours, theirs = (recipes[x.label].settings for x in (one, other))
+        levelled = [
+            name
+            for name, field in Settings.model_fields.items()
+            if name in shared.keys() - {"lr", *specs[one.label], *specs[other.label]}
+            and ours.get(name, field.default) != theirs.get(name, field.default)
+        ]
+        if levelled or differing:
+            cause = (
+                f"this study gives both the same {levelled[0]}; give it only to those that should have it"
+                if levelled
+                else f"they differ only in {min(differing)}, which has no effect on either; leave one out"
+            )
+            raise ArchlabError(f"{one.label} and {other.label} come to the same thing, since {cause}")
+
+
+def check_results_differ(jobs: Mapping[str, Job], runs: pd.DataFrame) -> None:
+    """After training, which shows what nothing could before, such as an option that a part never uses."""
+    scores = runs.pivot_table(index="seed", columns="variant", values="score", aggfunc="last")
+    for one, other in combinations([label for label in jobs if label in scores], 2):
+        paired = scores[[one, other]].dropna()
+        if len(paired) < 2 or (paired[one] != paired[other]).any():
+            continue
+        if (differing := _differences(jobs[one], jobs[other])) and not differing & _NEUTRAL:
+            names = " and ".join(sorted(differing))
+            raise ArchlabError(
+                f"{one} and {other} have the very same loss on every seed, so {names} had no effect; "
+                "check that it is used at this size, or leave one of the two out"
+            )
