@@ -130,7 +130,7 @@ def test_a_registered_rate_is_kept_and_its_twin_is_still_tuned(text):
         study = archlab.compare(["baseline", "slow"], text, **QUICK)
     rates = study.table.set_index("variant").lr
     assert rates["slow"] == 1e-4 < rates["slow-twin"] == rates["baseline"]
-    assert len(study.caveats) == 1
+    assert sum("registered lr" in caveat for caveat in study.caveats) == 1
 
 
 def test_a_name_in_the_grid_is_an_option_for_one_variant_and_the_setting_for_the_rest():

@@ -70,7 +70,7 @@ IDLE = [
     ({"feed_forward": Gated}, {"router_lr_scale": 0.5}),
     ({"layers": [{"feed_forward": Gated}]}, {"activation": "gelu"}),
     ({"layers": [{"activation": "relu2"}]}, {"activation": "gelu"}),
-    ({"mixer": Turning}, {"qk_norm": False}),
+    ({"mixer": Turning}, {"qk_bound": 2.0}),
     ({"mixer": Turning}, {"attention_bias": False}),
     ({"block": Turning}, {"norm_position": "post"}),
     ({"model": Bigram}, {"dropout": 0.3}),
@@ -87,6 +87,7 @@ ACTING = [
     ({"layers": [{"feed_forward": Gated}, {}]}, {"activation": "gelu"}),
     ({}, {"layers": [{"mixer": Turning, "activation": "gelu"}, {}]}),
     ({"mixer": Turning}, {"rotary_base": 50}),
+    ({"mixer": Turning}, {"qk_norm": False}),
     ({"model": Bigram}, {"d_model": 32}),
     ({"task": "parse"}, {"activation": "gelu"}),
 ]

@@ -94,11 +94,25 @@ class YourOwnVariant(Chapter):
         pieces += [f"{name}={value!r}" for name, value in {**recipe.options, **recipe.changes}.items()]
         print(f"Your idea is {self.idea!r} ({', '.join(pieces) or 'no change'}). The text is {self.text!r}.")
 
+    def _fitted(self, size: dict[str, Any]) -> dict[str, Any]:
+        """With the idea's own sizes in place of the notebook's, and room for all its `layers`."""
+        if not registry.REGISTERED:
+            return size
+        recipe = registry.recipe(self.idea)
+        deep = {"n_layers": len(recipe.layers)} if len(recipe.layers) > size.get("n_layers", 0) else {}
+        return (
+            size | deep | {name: x for name, x in recipe.changes.items() if name in size and name != "task"}
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._fitted(super().settings)
+
     @property
     def aside(self) -> dict[str, Any]:
         """The budget of the further questions, which `quick` asks of much smaller models."""
-        given = {name: self.amounts[name] for name in ("steps", "seeds") if name in self.changed}
-        return {**self.budget, **self.amounts["asides"], **given, **self.resized}
+        given: Any = {name: self.amounts[name] for name in ("steps", "seeds") if name in self.changed}
+        return self._fitted({**self.budget, **self.amounts["asides"], **given, **self.resized})
 
     def audit(self) -> None:
         """Raises an error, after showing the report, if the idea fails."""
@@ -174,8 +188,7 @@ class YourOwnVariant(Chapter):
 
     def show_tasks(self, study: Study) -> None:
         self.keeps_its_size("Recall")
-        layers = max(1, len(registry.recipe(self.idea).layers))
-        task = {**self.how, **self.amounts["recall"], "task": "recall", "n_layers": layers}
+        task = self._fitted({**self.how, **self.amounts["recall"], "task": "recall", "n_layers": 1})
         found = {"recall": self.confirmed(compare(["baseline", self.idea], **task))}
         longer = 4 * study.settings["baseline"]["max_seq_len"]
         with self.if_possible():
@@ -200,7 +213,7 @@ class YourOwnVariant(Chapter):
 
     def show_field(self) -> None:
         names = list(dict.fromkeys(["baseline", self.idea, *self.amounts["rivals"]]))
-        budget = self.aside | self.amounts.get("rival_size", {}) | self.resized
+        budget = self._fitted(self.aside | self.amounts.get("rival_size", {}) | self.resized)
         field = self.confirmed(compare(names, **budget), self.amounts["few_seeds"])
         table = field.timed_table.drop(columns="train_seconds")
         table["family"] = table.variant.map(FAMILIES).fillna("notebook 08")

@@ -39,17 +39,8 @@ ONLY_WITH: dict[str, tuple[str, list[str] | None]] = {
     **{name: switch for idea in ideas().values() for name, switch in idea.only_with.items()},
 }
 # Training reads these, and they shape a twin, even if the model itself does not.
-_AROUND_A_MODEL = {
-    "d_model",
-    "n_heads",
-    "n_layers",
-    "d_ff",
-    "max_seq_len",
-    "causal",
-    "layer",
-    "parts",
-    "layers",
-}
+_SIZES = ("d_model", "n_heads", "n_layers", "d_ff", "max_seq_len")
+_AROUND_A_MODEL = {*_SIZES, "causal", "init_std", "zero_init", "layer", "parts", "layers"}
 _READ_BY_A_MODEL = ModelConfig.model_fields.keys() - _AROUND_A_MODEL | {"router_lr_scale"}
 MAY_BE_IDLE = {*ONLY_WITH, *_READ_BY_A_MODEL}
 _TRIAL_VOCABULARY, _TRIAL_LENGTH = 256, 16
@@ -87,7 +78,8 @@ def idle_among(names: Iterable[str], recipe: Recipe, settings: Any) -> dict[str,
         if all(name in entry for entry in settings.layers):
             idle[name] = "since every entry of `layers` makes its own choice; leave it out"
     own = dict.fromkeys(part.name for part in settings.user_parts(*NETWORK_SLOTS))
-    if (own or settings.layers or settings.task == "parse") and names & _READ_BY_A_MODEL - idle.keys():
+    unusual = own or settings.layers or settings.task == "parse" or settings.feed_forward != "mlp"
+    if unusual and names & _READ_BY_A_MODEL - idle.keys():
         encoder = settings.encoder if settings.task == "parse" else None
         why = f"with {' and '.join(own)} reads it; {remedy}" if own else "reads it; leave it out"
         idle = dict.fromkeys(_unread(settings.model, encoder), f"since nothing in the model {why}") | idle
@@ -106,6 +98,8 @@ def refuse_idle(variant: str, names: Collection[str], recipe: Recipe, settings: 
         )
     )
     for name, reason in idle_among(changed, recipe, settings).items():
+        if name == "qk_norm" and not settings.qk_norm:  # true of the model, and it makes the twin fair
+            continue
         option = f", or pass options={{{name!r}: ...}}" * (name in recipe.arguments())
         raise ArchlabError(f"{name} has no effect on {variant} {reason}{option}")
     for entry, layer in zip(settings.layers or (), settings.each_layer(), strict=False):

@@ -89,9 +89,10 @@ IDEA = Idea(
     choices={"learning_rule": ["checkpointed", "hybrid", "pure"]},
     only_with={
         **dict.fromkeys(
-            ("feedback", "feedback_source", "backprop_blocks", "join_embedding"),
+            ("feedback", "backprop_blocks", "join_embedding"),
             ("learning_rule", ["hybrid", "pure"]),
         ),
+        "feedback_source": ("feedback", ["random", "identity", "fitted"]),
         "refit_every": ("feedback", ["fitted"]),
     },
     variants={"dfa-fitted": WITH_ADAMW | {"learning_rule": "hybrid", "feedback": "fitted"}},
