@@ -193,6 +193,26 @@ def test_an_input_that_torch_would_not_keep_can_be_edited():
     assert_close(torch.autograd.grad(y.sum(), (x, gain)), expected, 1e-5)
 
 
+def test_compiled_code_with_a_break_compiles_no_more_than_without_the_fast_path():
+    def broken(x, gain):
+        y = F.rms_norm(x.cos(), (8,), gain)
+        return y[y > 0].sum() * len(y.tolist()) + y.sin().mean()
+
+    def counting(graph, _):
+        graphs[-1] += 1
+        return graph
+
+    graphs, found = [], []
+    for fast in (True, False):
+        graphs.append(0)
+        torch.compiler.reset()
+        xs = drawn((3, 8), (8,))
+        with computing(CPU, fast=fast):
+            found.append(torch.autograd.grad(torch.compile(broken, backend=counting)(*xs), xs))
+    assert graphs[0] == graphs[1]
+    assert_close(*found, 1e-5)
+
+
 def test_a_flop_counter_sees_every_product():
     x, weight = drawn((3, 8), (5, 8))
     with computing(CPU), FlopCounterMode(display=False) as counter:
@@ -200,14 +220,15 @@ def test_a_flop_counter_sees_every_product():
     assert counter.get_total_flops() == 2 * 3 * 8 * 5
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("learning", [True, False])
 @pytest.mark.parametrize("scale", [1, 100])  # at 100, the targets' probabilities are too small for a float
-def test_the_chunked_loss_with_ignored_and_hopeless_targets(learning, scale):
+def test_the_chunked_loss_with_ignored_and_hopeless_targets(learning, scale, precision):
     x, weight = drawn((6, 8), (20, 8))
-    with computing(CPU), torch.set_grad_enabled(learning):
+    with computing(CPU, precision), torch.set_grad_enabled(learning):
         found = linear_cross_entropy(scale * x, weight, TARGETS)
     assert not learning or "_ChunkedLoss" in found.grad_fn.name()
-    torch.testing.assert_close(found, F.cross_entropy(scale * x @ weight.T, TARGETS))
+    assert_close([found], [F.cross_entropy(scale * x @ weight.T, TARGETS)], TOLERANCE[precision])
 
 
 def test_a_batch_with_no_target_has_no_gradient():

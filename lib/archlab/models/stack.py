@@ -39,6 +39,7 @@ class Stacked(nn.Module):
         return x
 
     def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+        keep_with_graph(mask, x)
         return self.refinement(self.once, x, mask, cache) if self.refinement else self.once(x, mask, cache)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from archlab.models.checkpoints import checkpoint_region, is_reentrant
@@ -56,6 +57,13 @@ class _Forms(TorchFunctionMode):
             if result is not None:
                 return result
         return func(*args, **kwargs)
+
+
+# Where a compiled function falls back to Python, torch would otherwise compile this anew for each operation.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    _Forms.__torch_function__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
 
 
 @contextmanager
