@@ -6,7 +6,6 @@ channels:
 dependencies:
   - python=3.11
   - pytorch>=2.9
-  - charset-normalizer>=3.3
   - click>=8.2
   - cloudpickle>=3.1
   - filelock>=3.16
@@ -32,4 +31,4 @@ dependencies:
   - tqdm>=4.66
   - pip
   - pip:
-      - -e .  # also brings loky
+      - -e .  # also brings chardet and loky

@@ -3,6 +3,7 @@ import io
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(catalogue, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.first, server.reply = 0, [], (200, len(BODY), BODY)
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -54,10 +55,10 @@ def test_a_corpus_is_downloaded_once(server, text):
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        ((200, len(BODY), BODY[:999]), "transfer failed"),
+        ((200, len(BODY), BODY[:999]), "Connection broken"),
         ((200, None, BODY[:999]), "fails its checksum"),
         ((200, len(BODY), BODY.upper()), "fails its checksum"),
-        ((404, 0, b""), "HTTP 404"),
+        ((404, 0, b""), "404 Client Error"),
     ],
     ids=["cut-short", "cut-short-silently", "wrong-file", "missing"],
 )
@@ -70,12 +71,9 @@ def test_a_bad_download_leaves_nothing_and_the_next_try_works(server, reply, mes
     assert archlab.load_corpus("toy").name == "toy"
 
 
-def test_a_fault_that_may_pass_is_tried_again_and_no_other(server):
-    server.first = [(404, 0, b"")]
-    with pytest.raises(archlab.ArchlabError, match="HTTP 404"):
-        archlab.load_corpus("toy")
+def test_a_failed_download_is_tried_three_more_times(server):
     server.first = [(503, 0, b""), (429, 0, b""), (200, len(BODY), BODY[:999])]
-    assert archlab.load_corpus("toy").name == "toy" and server.requests == 5
+    assert archlab.load_corpus("toy").name == "toy" and server.requests == 4
 
 
 def test_files_already_there_are_checked_and_never_overwritten(server, text):

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import archlab
 from archlab import files
-from archlab.data import corpus as corpus_module
-from archlab.data import sources, tokenizers
+from archlab.data import preparation, sources, tokenizers
 from archlab.data import text as text_module
 from helpers import prose
 
@@ -109,14 +108,16 @@ def test_a_folder_is_its_text_files_in_order(tmp_path, text):
     saved(tmp_path, "".join(lines[100:]).encode("utf-16"), "book/b/c.MD")
     saved(tmp_path, b"\0\0", "book/.DS_Store")
     saved(tmp_path, b"\x89PNG\0", "book/cover.png")
-    with pytest.warns(archlab.ArchlabWarning, match=r"left out 1 file.*cover\.png"):
+    saved(tmp_path, "print(1)", "book/prepare.py")
+    saved(tmp_path, "id,year", "book/years.csv")
+    with pytest.warns(archlab.ArchlabWarning, match=r"left out 1 small file.*years\.csv"):
         assert archlab.load_corpus(tmp_path / "book").hash == archlab.load_corpus(text).hash
 
 
 def test_an_ambiguous_encoding_is_refused_until_named(tmp_path):
     russian = "привет, большой мир\n" * 50
     path = saved(tmp_path, russian.encode("cp1251"))
-    with pytest.raises(archlab.ArchlabError, match="not valid UTF-8 at line 1 "):
+    with pytest.raises(archlab.ArchlabError, match="not valid UTF-8 at line 1;"):
         archlab.load_corpus(path)
     corpus = archlab.load_corpus(path, encoding="cp1251")
     assert russian.startswith(corpus.decode(corpus.train))
@@ -131,10 +132,9 @@ def test_an_ambiguous_encoding_is_refused_until_named(tmp_path):
         (random.Random(0).randbytes(5000), "binary file"),
         (b"%PDF-1.7 and so on", "is a PDF"),
         (TEXT.encode("utf-16-le"), "utf-16-le"),
-        (TEXT.encode() + b"\xff and more\n", "not valid UTF-8 at line 401"),
         (gzip.compress(TEXT.encode())[:-20], "cannot read"),
     ],
-    ids=["empty", "blank", "tiny", "binary", "pdf", "bare-utf16", "damaged", "cut-gzip"],
+    ids=["empty", "blank", "tiny", "binary", "pdf", "bare-utf16", "cut-gzip"],
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(archlab.ArchlabError, match=message):
@@ -150,6 +150,11 @@ def test_bad_requests_are_refused_with_the_cause(tmp_path, text, monkeypatch):
         ([saved(tmp_path, TEXT, "rows.csv")], {}, "no column named 'text'"),
         ([text, "words"], {}, "'word'"),
         ([text], {"vocab_size": 50}, "char sets its own"),
+        ([text], {"dtype": "uint16"}, "dtype would do nothing"),
+        ([text], {"dtype": torch.bfloat16}, "set by `precision`"),
+        ([text], {"train_files": "*.txt"}, "one file, not a folder"),
+        (["embedded"], {"train_files": "*.txt"}, "in the catalogue"),
+        ([tmp_path / "*.txt"], {}, "the pattern as train_files"),
         ([text], {"encoding": "klingon"}, "unknown text encoding"),
     ]:
         with pytest.raises(archlab.ArchlabError, match=message):
@@ -164,7 +169,7 @@ def test_the_cache_is_reused_rebuilt_when_damaged_and_never_stale(text, monkeypa
     ids = first.train.clone()
     first.train[0] = 99  # a private mapping: this must not reach the file
     with monkeypatch.context() as patch:
-        patch.setattr(corpus_module, "_prepare", lambda *_: pytest.fail("prepared again"))
+        patch.setattr(preparation, "of_text", lambda *_: pytest.fail("prepared again"))
         assert torch.equal(archlab.load_corpus(text).train, ids)
     (first.folder / "train.ids").write_bytes(b"\0" * 4 * len(ids))
     assert torch.equal(archlab.load_corpus(text).train, ids)
@@ -203,22 +208,12 @@ def test_a_lone_held_out_file_is_never_trained_on_and_test_text_is_never_explore
         assert texts(archlab.load_corpus(tmp_path / f"with {len(split)}")) == expected
 
 
-@pytest.mark.filterwarnings("ignore:.*is joined and cut", "ignore:left out")
-@pytest.mark.parametrize(
-    "titles",
-    [
-        ["night-train", "the-driving-test"],
-        ["a", "licence-to-kill", "night-train", "the-driving-test", "val-and-me"],
-        ["a", "b", "c", "night-test", "night-train"],
-    ],
-)
-def test_titles_are_no_splits_and_a_readme_is_no_story(tmp_path, titles):
-    stories = [prose(30, seed) for seed in range(len(titles))]
-    for title, story in zip(titles, stories, strict=True):
-        saved(tmp_path, story, f"book/{title}.txt")
-    for about in ("README.md", "more/README_dataset.txt", "LICENSE.txt"):
-        saved(tmp_path, "About these stories", f"book/{about}")
-    assert "".join(texts(archlab.load_corpus(tmp_path / "book"))) == "".join(stories)
+def test_byte_pairs_are_fitted_on_words_of_bounded_length():
+    """Which is what keeps the time linear. With no bound, the text would end as a single token."""
+    fitted = tokenizers.BpeTokenizer.fit(["a" * 4096] * 2, 300)
+    assert (
+        len(fitted.encode("a" * 4096)) == 16 and fitted.decode(fitted.encode("a" * 999).tolist()) == "a" * 999
+    )
 
 
 def test_many_unseen_words_are_pointed_out(tmp_path):

@@ -38,7 +38,7 @@ def test_each_layout_gives_the_ids_of_transformers_and_loses_nothing(folder, tmp
 def test_a_run_keeps_its_tokenizer_and_reports_bits_per_byte(folder, text):
     run = archlab.train(corpus=text, tokenizer=folder, protocol="screen", **TINY)
     corpus = archlab.load_corpus(text, folder)
-    per_byte = len(corpus.valid) / len(corpus.decode(corpus.valid).encode())
+    per_byte = (len(corpus.valid) - 1) / len(corpus.decode(corpus.valid[1:]).encode())
     assert run.bits_per_byte == pytest.approx(run.val_loss / math.log(2) * per_byte)
     folder.rename(folder.with_name("gone"))
     reopened = archlab.load_run(run.id)

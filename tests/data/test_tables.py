@@ -5,13 +5,11 @@ import json
 import unicodedata
 
 import pandas as pd
+import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import archlab
-from archlab.data import records, sources
-from archlab.data.overlap import PASSAGE, repeated_shares
+from archlab.data import sources, tables
 from helpers import prose
 
 ROWS = ['She said, "no"; twice.', "", "NA", "1984", "=1+1", " a\tb ", "two\nlines", *prose(60).splitlines()]
@@ -39,6 +37,10 @@ SAVERS = {
         path, orient="records", lines=True
     ),
     "array.jsonl": lambda path, rows: frame(rows).to_json(path, orient="records", indent=1),
+    "records.json": lambda path, rows: frame(rows).to_json(path, orient="records"),
+    "packed.jsonl.zst": lambda path, rows: path.write_bytes(
+        pa.compress(frame(rows).to_json(orient="records", lines=True).encode(), "zstd", asbytes=True)
+    ),
     "windows é.ndjson": lambda path, rows: json_lines(
         path,
         [{"text": row.replace("\n", "\r\n"), "by": "x"} for row in rows],
@@ -78,6 +80,7 @@ def test_a_table_gives_the_tokens_of_the_clean_file(tmp_path, name):
         ),
         ("a.txt", 'label\ttext\n1\t"a ""b"""\n', 'a "b"\n'),
         ("a.csv", "Stories, 2024,\n,,\nBy us\n\nid,text\n1,a\n", "a\n"),
+        ("a.tsv", "text\nimages, text, and film\nb\n", "images, text, and film\nb\n"),
         ("a.csv", "Survey\nid, text\n1, a\n", "a\n"),
         ("a.csv", "Text\nExported,2024-01-01\nid,text\n1,a\n", "a\n"),
         ("a.tsv", "My stories\ntext\na\ntext\n", "a\ntext\n"),
@@ -88,24 +91,29 @@ def test_a_table_gives_the_tokens_of_the_clean_file(tmp_path, name):
             '"Go on, she said\nmiddle\nand stop."\n' + "x\n" * 199 + "y\n",
         ),
         ("a.csv", 'id, text\n1, "a, b"\n', "a, b\n"),
+        ("a.csv", "id,text\n1,a\n,\n \n2,\n3,007\n", "a\n\n007\n"),
+        (
+            "a.jsonl",
+            '{"id": 123456789012345678901234567890, "text": "a"}\n{"id": "b", "text": "b"}',
+            "a\nb\n",
+        ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the header of")
 def test_looser_dialects(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content)
-    assert "".join(sources.find_source(tmp_path / name, column="text").parts["train"][0]) == expected
+    assert read(tmp_path / name, "text") == expected
 
 
-def read(path):
-    return "".join(sources.find_source(path).parts["train"][0])
+def read(path, column=None):
+    return "".join(tables.TableFile(path, None, column))
 
 
 def test_every_record_has_a_say_in_the_column(tmp_path):
     json_lines(tmp_path / "a.jsonl", [{"title": "T"}, {"title": "U", "text": "a"}, {"text": "b"}])
-    with pytest.warns(
-        archlab.ArchlabWarning, match="1 record.s. of a.jsonl have no 'text', the first on line 1"
-    ):
-        assert read(tmp_path / "a.jsonl") == "\na\nb\n"
+    assert read(tmp_path / "a.jsonl") == "\na\nb\n"
+    json_lines(tmp_path / "a.jsonl", [{"title": "T"}] * 2000 + [{"title": "U", "text": "a"}])
+    with pytest.raises(archlab.ArchlabError, match=r"line 2001 has other columns.*'text'"):
+        read(tmp_path / "a.jsonl")
     json_lines(tmp_path / "a.jsonl", [{"title": "T"}, {"title": "U", "body": "a"}])
     with pytest.raises(archlab.ArchlabError, match="one of 'title', 'body'"):
         read(tmp_path / "a.jsonl")
@@ -126,13 +134,6 @@ def test_conversations_are_written_out_turn_by_turn(tmp_path):
     assert {read(tmp_path / name) for name in (*chats, "c.parquet")} == {"user: Hi\nbot: Yes?\n" * 2}
 
 
-def test_files_that_only_look_like_splits_are_reported(tmp_path):
-    for name in ("training.txt", "eval.txt"):
-        (tmp_path / name).write_text("a")
-    with pytest.warns(archlab.ArchlabWarning, match="name them train, valid and test"):
-        sources.find_source(tmp_path)
-
-
 def test_a_western_csv_with_its_column_named(tmp_path):
     frame(name="résumé").assign(text="other").to_csv(tmp_path / "a.csv", encoding="cp1252")
     with pytest.warns(archlab.ArchlabWarning, match="Windows-1252"):
@@ -148,8 +149,7 @@ def test_a_folder_of_split_tables_beside_a_readme(tmp_path):
     parts = {name: prose(30, seed) for seed, name in enumerate(("train", "validation", "test"))}
     for name, part in parts.items():
         frame(part.splitlines()).to_parquet(folder / f"{name}-00000-of-00001.parquet")
-    with pytest.warns(archlab.ArchlabWarning, match="not tables: README.md"):
-        corpus = archlab.load_corpus(folder.parent)
+    corpus = archlab.load_corpus(folder.parent)
     assert [corpus.decode(corpus.ids(split)) for split in sources.SPLITS] == list(parts.values())
 
 
@@ -157,18 +157,20 @@ def test_a_folder_of_split_tables_beside_a_readme(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", b"id,kind\n1,text\n2,image\n", "one of 'id', 'kind', or start the table with its header"),
-        ("a.tsv", b'id\ttext\n1\t"a\n2\tb"\n3\tc\td\n', r"line 4: 3 cell\(s\) under a header of 2"),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\tb"\n3\tc\td\n', r"row 2: 3 cell\(s\) under a header of 2"),
         ("a.csv", b"title,body\na,b\n", "no column named 'text'; set text_column to one of 'title', 'body'"),
         ("a.csv", b"text,text\na,b\n", "more than one column named 'text'"),
-        ("a.csv", b"id,text\n1,a\n2,b, and c\n", r"line 3: 3 cell\(s\) under a header of 2"),
-        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: unexpected end of data"),
+        ("a.csv", b"id,text\n1,a\n2,b, and c\n", r"row 2: 3 cell\(s\) under a header of 2"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "by line 3: unexpected end of data"),
+        ("a.csv", b'id,text\n1,"So" he said\n', "by line 2: ',' expected"),
+        ("a.csv", b"id,text,label\n1,a\n", r"row 1: 2 cell\(s\) under a header of 3"),
         ("a.csv", b"", "is empty"),
         ("a.csv", b"text\n", "is empty"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', "line 3 has no 'text'"),
         ("a.jsonl", b'{"q": "a", "a": "b"}\n', "set text_column to one of 'q', 'a'"),
         ("a.jsonl", b'{"id": "a1", "messages": ["b"]}\n', "line 1: the text column holds list values"),
-        ("a.jsonl", b'[{"text": "a"}]\n[]\n', "neither JSON Lines nor one JSON array"),
+        ("a.jsonl", b'[{"text": "a"}]\n[]\n', "line 2 is not JSON .Extra data"),
         ("a.jsonl", b'"a"\n3\n', "line 2 is not an object"),
         (
             "a.jsonl",
@@ -184,28 +186,8 @@ def test_a_folder_of_split_tables_beside_a_readme(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_unclear_table_is_refused_with_the_cause(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(records, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(tables, "LONGEST_ROW", 1000)
     monkeypatch.setattr(sources, "MAX_BYTES", 5000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(archlab.ArchlabError, match=message):
         archlab.load_corpus(tmp_path / name)
-
-
-@given(st.integers(0, 400), st.integers(0, 400), st.integers(1, 300))
-def test_the_share_of_repeats_is_that_of_a_plain_search(start, length, block):
-    train = prose(40)
-    held_out = prose(5, 1) + train[start : start + length] + prose(5, 2)
-    data = held_out.encode()
-    passages = [data[i : i + PASSAGE] for i in range(len(data) - PASSAGE + 1)]
-    blocks = [train[i : i + block] for i in range(0, len(train), block)]
-    expected = sum(passage in train.encode() for passage in passages) / len(passages)
-    assert repeated_shares(blocks, {"valid": ([held_out], len(data))}) == {"valid": pytest.approx(expected)}
-
-
-def test_repeated_held_out_text_is_reported_each_time(tmp_path, text, recwarn):
-    archlab.load_corpus(text)
-    assert not recwarn
-    (tmp_path / "twice.txt").write_text(prose(4000) * 2, "utf-8")
-    for _ in range(2):
-        with pytest.warns(archlab.ArchlabWarning, match="in 100% of its valid and 100% of its test split"):
-            archlab.load_corpus(tmp_path / "twice.txt")

@@ -99,19 +99,67 @@ def test_bad_files_are_refused_with_the_cause(tmp_path):
             archlab.load_corpus(path)
 
 
-def test_a_folder_with_both_is_its_text_unless_a_pretrained_tokenizer_is_named(tmp_path, text):
+def fitted(path):
     made = tokenizers.ByteLevelBPETokenizer()
     made.train_from_iterator([prose()], 300, special_tokens=["<|endoftext|>"], show_progress=False)
-    made.save(str(tmp_path / "tokenizer.json"))
-    write(tmp_path / "both/train.bin", made.encode("a dog<|endoftext|>" * 100).ids)
-    (tmp_path / "both/input.txt").write_bytes(text.read_bytes())
-    with pytest.warns(archlab.ArchlabWarning, match="is read as text|left out"):
-        assert archlab.load_corpus(tmp_path / "both").hash == archlab.load_corpus(text).hash
-    with pytest.warns(archlab.ArchlabWarning, match="since it has token files: input.txt"):
-        corpus = archlab.load_corpus(tmp_path / "both", tmp_path / "tokenizer.json")
-    assert corpus.counts("train")["bytes"] == 90 * len("a dog\n")
+    made.save(str(path))
+    return made
+
+
+def test_tokens_beside_their_text_are_read_only_by_the_tokenizer_that_made_them(tmp_path, text):
+    made, folder = fitted(named := tmp_path / "named.json"), tmp_path / "both"
+    ids = made.encode(prose(300, 1)).ids
+    write(folder / "train.bin", ids)
+    (folder / "input.txt").write_bytes(text.read_bytes())
+    assert archlab.load_corpus(folder).hash == archlab.load_corpus(text).hash
+    assert archlab.load_corpus(folder, named).train[:].tolist() == ids[: len(ids) * 9 // 10]
     with pytest.warns(archlab.ArchlabWarning, match="no word tokenizer is fitted"):
-        archlab.load_corpus(tmp_path / "both/train.bin", "word")
+        archlab.load_corpus(folder / "train.bin", "word")
+
+    symbols = sorted(set(prose()))  # as in nanoGPT's shakespeare_char
+    write(folder / "train.bin", [symbols.index(x) for x in prose(300, 2)])
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate(symbols))}))
+    corpus = archlab.load_corpus(folder)
+    assert corpus.decode(corpus.train[:99]) == prose(300, 2)[:99]
+    for other in (named, "bpe"):
+        assert archlab.load_corpus(folder, other).hash == archlab.load_corpus(text, other).hash
+    with pytest.raises(archlab.ArchlabError, match="come with their own tokenizer"):
+        archlab.load_corpus(folder / "train.bin", named)
+
+
+@pytest.mark.parametrize("kind", ["<u2", "<u4", "<i8"])
+@pytest.mark.parametrize("size", [4, 65, 300, 50_257, 262_145, 1_000_000])
+def test_the_width_of_ids_is_found(tmp_path, kind, size):
+    ids = np.random.default_rng(size).integers(0, min(size, np.iinfo(kind).max * 7 // 8), 4000)
+    assert splits(archlab.load_corpus(write(tmp_path / "a.bin", ids, kind)))[0] == ids[:3600].tolist()
+
+
+@pytest.mark.parametrize(
+    ("ids", "dtype"), [(IDS % 65, "uint8"), (IDS % 256, np.uint8), (np.r_[2**21, IDS[1:]], torch.int32)]
+)
+def test_an_unclear_width_is_refused_until_it_is_given(tmp_path, ids, dtype):
+    path = write(tmp_path / "a.bin", ids, "<i4" if dtype is torch.int32 else "u1")
+    with pytest.raises(archlab.ArchlabError, match="unclear; set dtype"):
+        archlab.load_corpus(path)
+    assert splits(archlab.load_corpus(path, dtype=dtype))[0] == ids[:3600].tolist()
+
+
+def test_widths_that_disagree_are_refused(tmp_path):
+    write(tmp_path / "mixed/train.bin", IDS)
+    write(tmp_path / "mixed/val.bin", IDS[::-1], "<u4")
+    with pytest.raises(archlab.ArchlabError, match="different widths"):
+        archlab.load_corpus(tmp_path / "mixed")
+    with pytest.raises(archlab.ArchlabError, match="another size for dtype='uint32'"):
+        archlab.load_corpus(write(tmp_path / "a.bin", IDS, magic=20240520), dtype="uint32")
+    with pytest.raises(archlab.ArchlabError, match="set dtype"):
+        archlab.load_corpus(write(tmp_path / "padded.bin", np.r_[-100, IDS], "<i4"))
+
+
+def test_no_caption_says_that_token_files_were_read_by_char(tmp_path):
+    corpus = archlab.load_corpus(write(tmp_path / "web.bin", IDS))
+    study = archlab.compare(["baseline", "classic"], corpus, 2, tune=False, audit=False, workers=1, **TINY)
+    for page in (corpus._repr_html_(), archlab.load_study(study.id)._repr_html_()):
+        assert "web.bin (token files)" in page and "read by" not in page
 
 
 def test_a_text_named_bin_is_still_a_text(text):

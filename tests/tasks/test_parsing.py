@@ -256,3 +256,16 @@ def test_mistakes(parser, save, text):
         with pytest.raises(ArchlabError, match=cause):
             call()
     assert source.read_text() == GOOD
+
+
+def test_passages_that_training_has_too_are_not_scored_and_short_sentences_are(save):
+    sentences = [f"{block}\n\n" for block in generated_conllu().strip().split("\n\n")]
+    train = save("".join(sentences[:100]) + GOOD, "train.conllu")
+    dev = save(GOOD + ODD + "".join(sentences[20:40]) + ODD, "dev.conllu")
+    treebank = load_treebank({"train": train, "dev": dev})
+    scores = archlab.train_parser(treebank, **SMALL).evaluate("valid")
+    assert (scores["sentences"], scores["shared_sentences"], scores["left_out_sentences"]) == (3, 1, 20)
+    assert "20 valid sentence(s) repeat the training text" in treebank.caveat
+    assert len(treebank.as_stored(treebank.whole.hash).trees("valid").lengths) == 23
+    with pytest.raises(ArchlabError, match="the whole valid split"):
+        load_treebank({"train": train, "dev": train})

@@ -1,19 +1,16 @@
 """Named corpora: where they come from and how we know they are whole."""
 
 import hashlib
-import shutil
 import tempfile
-import time
-import zipfile
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from archlab.data.text import TextFile
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, first_line
 from archlab.files import data_dir, file_hash, move, writing_to
 
 EMBEDDED = "embedded"
-_PAUSES = (1.0, 3.0, 9.0)  # seconds, before each further try of a download
+_RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -126,7 +123,7 @@ def _verify(file: File, folder: Path) -> None:
         return
     # The same text with Windows line ends or a byte-order mark is still the corpus.
     digest = hashlib.new(algorithm)
-    for block in TextFile(path, tidy_end=False, compose=False):
+    for block in TextFile(path):
         digest.update(block.encode())
     if digest.hexdigest() != expected:
         raise ArchlabError(
@@ -135,41 +132,23 @@ def _verify(file: File, folder: Path) -> None:
         )
 
 
-def _transfer(url: str, target: Path) -> None:
-    """Try again after a fault that may pass: a busy or failing server, or a broken connection."""
+def _download(file: File, files: list[File], folder: Path) -> None:
     import pooch
 
-    for pause in (*_PAUSES, None):
+    url, missing = file.download.url, [other.name for other in files if not (folder / other.name).exists()]
+    with writing_to(folder), tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
+        registry, urls = {file.name: file.download.sha256}, {file.name: url}
+        cache = pooch.create(scratch, "", registry=registry, urls=urls, retry_if_failed=_RETRIES)
         try:
-            pooch.HTTPDownloader(progressbar=False, timeout=30)(url, str(target), None)
-            return
-        except OSError as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if pause is None or (status and status < 500 and status not in (408, 429)):
-                reason = f"HTTP {status}" if status else f"the transfer failed: {type(error).__name__}"
-                raise ArchlabError(f"could not download {url} ({reason})") from None
-            time.sleep(pause)
-
-
-def _download(file: File, files: list[File], folder: Path) -> None:
-    url = file.download.url
-    missing = [other.name for other in files if not (folder / other.name).exists()]
-    advice = f"to go on without a download, put {', '.join(missing)} in {folder} or set ARCHLAB_DATA"
-    try:
-        # Nothing reaches its real name before its checksum has passed.
-        with writing_to(folder), tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
-            fetched = Path(scratch, "download")
-            _transfer(url, fetched)
-            if file_hash(fetched) != file.download.sha256:
-                raise ArchlabError(f"the download from {url} fails its checksum (cut short, or another file)")
-            if not file.archived:
-                move(fetched, folder / file.name)
-                return
-            with zipfile.ZipFile(fetched) as archive:
-                members = {PurePosixPath(member).name: member for member in archive.namelist()}
-                for name in missing:
-                    with archive.open(members[name]) as source, Path(scratch, name).open("wb") as target:
-                        shutil.copyfileobj(source, target)
-                    move(Path(scratch, name), folder / name)
-    except ArchlabError as error:
-        raise ArchlabError(f"{error}; {advice}") from None
+            fetched = cache.fetch(
+                file.name, pooch.Unzip() if file.archived else None, pooch.HTTPDownloader(timeout=30)
+            )
+        except (OSError, ValueError) as error:
+            reason = "it fails its checksum" if isinstance(error, ValueError) else first_line(error)
+            raise ArchlabError(
+                f"could not download {url} ({reason}); to go on without a download, "
+                f"put {', '.join(missing)} in {folder} or set ARCHLAB_DATA"
+            ) from None
+        for path in map(Path, fetched if file.archived else [fetched]):
+            if path.name in missing:
+                move(path, folder / path.name)

@@ -1,69 +1,35 @@
 """A tokenized corpus: prepared once, then memory-mapped."""
 
-import difflib
 import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self, cast
 
-import numpy as np
 import torch
 from filelock import FileLock
-from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
-from archlab.data import given, token_files
+from archlab.data import catalogue, given, layout, preparation, sources, token_files
+from archlab.data.config import DataConfig as DataConfig
 from archlab.data.hub import pretrained_tokenizer
-from archlab.data.overlap import repeated_shares
-from archlab.data.sources import SPLITS, Source, existing, find_source, is_named
-from archlab.data.tokenizers import TOKENIZERS, Tokenizer, in_whole_words
+from archlab.data.preparation import FILES, Index
+from archlab.data.splits import SPLITS
+from archlab.data.tokenizers import TOKENIZERS, Tokenizer
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.files import file_hash, json_hash, move, runs_dir, write_atomically, writing_to
+from archlab.files import file_hash, json_hash, runs_dir, user_path, write_atomically, writing_to
 from archlab.notebook import card
-from archlab.options import Options
 
 # Raise this when the same files would give other tokens, or the cache's layout changes.
-PREPARATION = 3
-FILES = ("tokenizer.json", *(f"{split}.ids" for split in SPLITS))
-_MUCH_REPEATED = 0.05
+PREPARATION = 4
+_TOKEN_FILES = " (token files)"  # ends their name, which is all that a stored study knows of them
+_SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 CorpusSource = str | os.PathLike[str] | Iterable[Any]
-
-
-class DataConfig(Options):
-    tokenizer: str = Field(
-        "char", description="char, byte, word, bpe, or a pretrained one: its Hugging Face name or its path."
-    )
-    vocab_size: int | None = Field(
-        None, ge=3, le=2**24, description="Largest vocabulary for word (all words if unset) or bpe (4096)."
-    )
-    encoding: str | None = Field(None, description="Of your text files; detected if unset.")
-    text_column: str | None = Field(None, description="Of your CSV, JSON Lines or Parquet; `text` if unset.")
-
-    @field_validator("tokenizer", mode="before")
-    @classmethod
-    def _no_slip(cls, name: Any) -> Any:
-        named = isinstance(name, str) and name not in TOKENIZERS
-        if isinstance(name, os.PathLike) or (named and os.path.exists(name)):
-            return os.path.abspath(name)
-        if named:
-            near = difflib.get_close_matches(name.lower(), [*TOKENIZERS, "character"], n=1, cutoff=0.7)
-            if near or not name:
-                raise ValueError(f"should be {', '.join(map(repr, TOKENIZERS))} or a pretrained tokenizer")
-        return name
-
-    @model_validator(mode="after")
-    def _size_applies(self) -> Self:
-        if self.vocab_size and self.tokenizer not in ("word", "bpe"):
-            raise ValueError(f"vocab_size limits the word and bpe tokenizers; {self.tokenizer} sets its own")
-        if self.vocab_size and self.tokenizer == "bpe" and self.vocab_size < 256:
-            raise ValueError("bpe starts from the 256 bytes, so vocab_size must be at least 256")
-        return self
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,12 +40,24 @@ class Corpus:
     origin: str
     config: DataConfig
     folder: Path
-    index: dict[str, Any]  # checksums, vocabulary size, and each split's counts
+    index: Index
+    scored_whole: bool = False  # as by the runs that were stored before repeats were left out
 
     @property
     def hash(self) -> str:
-        """Of the tokens and the tokenizer, so the same text saved another way is the same corpus."""
-        return json_hash(self.index["sha256"])
+        """Of the tokens, the tokenizer and how they are scored, however the text was saved."""
+        scoring = {
+            "repeats": {split: spans for split in SPLITS if (spans := self.repeats(split))},
+            "lossy": [split for split in SPLITS if not self.has_bytes(split)],
+            "token files": "pieces" in self.index,
+        }
+        unusual = {name: value for name, value in scoring.items() if value and not self.scored_whole}
+        return json_hash(self.index["sha256"] | unusual)
+
+    def as_stored(self, stored_hash: str) -> Self:
+        """Scored as the runs with that hash were, so that their old and new scores compare."""
+        whole = replace(self, scored_whole=True)
+        return whole if self.hash != stored_hash == whole.hash else self
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -95,10 +73,33 @@ class Corpus:
         return int(self.index["vocab_size"])
 
     def counts(self, split: str) -> dict[str, int]:
-        """A split's `tokens`, UTF-8 `bytes` and `unknown` tokens."""
+        """A split's `tokens`, UTF-8 `bytes`, `unknown` tokens, and tokens `repeated` from training."""
         if split not in SPLITS:
             raise unknown("split", split, SPLITS)
-        return dict(self.index["splits"][split])
+        spans = self.index["repeats"].get(split, ())
+        return self.index["splits"][split] | {"repeated": sum(stop - start for start, stop in spans)}
+
+    def repeats(self, split: str) -> list[list[int]]:
+        """The [start, stop] of each passage that is left out of the score, since training has it too."""
+        return [] if self.scored_whole else self.index["repeats"].get(split, [])
+
+    def has_bytes(self, split: str) -> bool:
+        """Whether the tokens spell the split's whole text, without which bits per byte would be false."""
+        return bool(self.index["lossless"][split])
+
+    @property
+    def caveat(self) -> str:
+        """A sentence on how much held-out text repeats the training text, or "" if none does."""
+        shares = [
+            f"{max(counts['repeated'] / counts['tokens'], 0.0001):.2%} of the {name} split"
+            for split, name in _SPLIT_NAMES.items()
+            if (counts := self.counts(split))["repeated"]
+        ]
+        whole = (
+            "These runs were stored with such passages scored, which rewards memorising; train them again."
+        )
+        then = whole if self.scored_whole else "Those passages are left out of the scores."
+        return f"In {self.name}, the training text also holds {' and '.join(shares)}. {then}" * bool(shares)
 
     def ids(self, split: str) -> Tensor:
         """[N] int32. Mapped afresh each time, so pages once read do not pile up in memory."""
@@ -129,8 +130,15 @@ class Corpus:
 
     def __repr__(self) -> str:
         sizes = " / ".join(f"{self.counts(split)['tokens']:,}" for split in SPLITS)
-        by = "" if "pieces" in self.index else f" by {Path(self.config.tokenizer).name}"
-        return f"Corpus({self.name!r}{by}: {sizes} tokens, {self.vocab_size:,} types)"
+        by = f" by {name}" if (name := read_by(self.name, self.config.tokenizer)) else ""
+        repeated = " / ".join(f"{self.counts(split)['repeated']:,}" for split in _SPLIT_NAMES)
+        left_out = f"; {repeated} held-out tokens repeat training" * bool(self.caveat)
+        return f"Corpus({self.name!r}{by}: {sizes} tokens, {self.vocab_size:,} types{left_out})"
+
+
+def read_by(corpus_name: str, tokenizer: str) -> str:
+    """The tokenizer's name for a caption, or "" for token files, which archlab did not tokenize."""
+    return "" if corpus_name.endswith(_TOKEN_FILES) else Path(tokenizer).name
 
 
 def load_corpus(
@@ -140,53 +148,111 @@ def load_corpus(
     vocab_size: int | None = None,
     encoding: str | None = None,
     text_column: str | None = None,
+    train_files: str | list[str] | None = None,
+    valid_files: str | list[str] | None = None,
+    test_files: str | list[str] | None = None,
+    dtype: Any = None,
 ) -> Corpus:
     """Tokenize a corpus, or reopen it from the cache.
 
     It is a catalogue name; the path of a text, a table, a token file or a folder of them; a Hugging Face
-    dataset or its name; or any iterable of strings.
+    dataset or its name; or any iterable of strings. In a folder, `train_files`, `valid_files` and
+    `test_files` choose each split's files by glob patterns. `dtype` is that of the ids in token files.
     """
-    asked = {"vocab_size": vocab_size, "encoding": encoding, "text_column": text_column}
+    asked = {"vocab_size": vocab_size, "encoding": encoding, "text_column": text_column, "dtype": dtype}
+    asked |= {"train_files": train_files, "valid_files": valid_files, "test_files": test_files}
     config = DataConfig.read({"tokenizer": tokenizer, **asked})
     pretrained = None if config.tokenizer in TOKENIZERS else pretrained_tokenizer(config.tokenizer)
-    if not isinstance(corpus, str | os.PathLike) or given.is_dataset_name(corpus):
-        corpus, encoding = given.stored_text(corpus, text_column), None
-    place = corpus if isinstance(corpus, str) else Path(corpus)
     try:
-        path = None if is_named(place) else existing(place)
-        if path and (files := token_files.find_token_files(path, bool(pretrained))):
-            return _of_token_files(path, files, config, pretrained)
+        if sources.is_named(corpus):
+            _refuse_idle(
+                config, f"{corpus} is in the catalogue", "encoding", "text_column", "train_files", "dtype"
+            )
+            return _of_text(sources.find_source(str(corpus)), config, pretrained)
+        if not isinstance(corpus, str | os.PathLike) or given.is_dataset_name(corpus):
+            _refuse_idle(config, "this corpus is not a folder of files", "encoding", "train_files", "dtype")
+            corpus = given.stored_text(corpus, text_column)
+        return _of_files(_existing(corpus), config, pretrained)
     except OSError as error:
         raise ArchlabError(f"cannot read {error.filename}: {error.strerror}") from None
-    source = find_source(place, encoding, text_column)
+
+
+def _refuse_idle(config: DataConfig, reason: str, *names: str) -> None:
+    if idle := [name for name in names if getattr(config, name) is not None]:
+        raise ArchlabError(f"{idle[0]} would do nothing, since {reason}")
+
+
+def _existing(corpus: str | os.PathLike[str]) -> Path:
+    path = given.in_this_store(user_path(corpus))
+    if str(corpus) and (path.is_file() or path.is_dir()):
+        return path.absolute().resolve() if path.name in ("", "..") else path.absolute()
+    if path.suffix or len(path.parts) > 1:
+        hint = "; pass the folder as the corpus, and the pattern as train_files" * ("*" in str(path))
+        raise ArchlabError(f"no text file or folder at {path.absolute()}{hint}")
+    raise unknown("corpus", str(corpus), [catalogue.EMBEDDED, *catalogue.CATALOGUE])
+
+
+def _of_files(path: Path, config: DataConfig, pretrained: Tokenizer | None) -> Corpus:
+    def tokens_first() -> bool:
+        """Token files win over their text if they are known to be in the tokenizer that was asked for."""
+        beside = token_files.tokenizer_beside(path)
+        if pretrained:
+            return beside is None or _same_tokens(beside, pretrained)
+        return bool(config.dtype or (beside and config.tokenizer == "char"))
+
+    if path.is_file():
+        _refuse_idle(config, f"{path.name} is one file, not a folder", "train_files")
+        groups = {"train": [path]}
+    elif config.patterns():
+        groups = layout.matching(path, config.patterns())
+    else:
+        groups = layout.find(path, config.text_column, tokens_first)
+    files = [*chain(*groups.values())]
+    kinds = ("tokens", "") if config.dtype else ("tokens",)
+    binary = [file for file in files if layout.kind(file) in kinds]
+    if not binary or (not config.dtype and all(map(token_files.is_text, binary))):
+        _refuse_idle(config, f"{path.name} is text, not token files", "dtype")
+        source = sources.own_source(path, groups, config.encoding, config.text_column)
+        return _of_text(source, config, pretrained)
+    if text := sorted(set(files).difference(binary)):
+        raise ArchlabError(f"{binary[0].name} is tokens and {text[0].name} is not; choose files of one kind")
+    _refuse_idle(config, f"{path.name} is token files", "encoding", "text_column")
+    return _of_token_files(path, groups, config, pretrained)
+
+
+def _of_text(source: sources.Source, config: DataConfig, pretrained: Tokenizer | None) -> Corpus:
     key = [source.fingerprint, pretrained.state if pretrained else config.tokenizer, config.vocab_size]
-    folder, index = _cached(key, partial(_prepare, source, config, pretrained))
-    if repeats := [f"{x:.0%} of its {split}" for split, x in index["repeated"].items() if x > _MUCH_REPEATED]:
+    folder, index = _cached(key, partial(preparation.of_text, source, config, pretrained))
+    train, valid = index["splits"]["train"], index["splits"]["valid"]
+    if (unseen := valid["unknown"] / valid["tokens"]) > 0.01 and not train["unknown"]:
         warn(
-            f"{source.name} repeats its training text in {' and '.join(repeats)} split, so its scores reward "
-            "memorising; remove the duplicates"
+            f"{unseen:.0%} of the validation tokens of {source.name} never occur in training, which distorts "
+            "its scores; use tokenizer='bpe', or with words a smaller vocab_size"
         )
     return Corpus(source.name, source.origin, config, folder, index)
 
 
-def _of_token_files(path: Path, files: list[Path], config: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
+def _same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
+    ids = range(min(one.vocab_size, other.vocab_size))
+    return one.decode(ids) == other.decode(ids)
+
+
+def _of_token_files(path: Path, groups: layout.Groups, config: DataConfig, named: Tokenizer | None) -> Corpus:
     """They may be far too large to read each time, so their sizes and times say whether they have changed."""
-    if tokenizer is None and config.tokenizer != "char":
+    beside = token_files.tokenizer_beside(path)
+    if named and beside and not _same_tokens(named, beside):
+        raise ArchlabError(
+            f"the token files of {path.name} come with their own tokenizer, which is not "
+            f"{Path(config.tokenizer).name}; leave `tokenizer` out"
+        )
+    if named is None and config.tokenizer != "char":
         warn(f"{path.name} is already tokens, so no {config.tokenizer} tokenizer is fitted to it")
-    if tokenizer is None and (beside := token_files.tokenizer_beside(path)):
-        tokenizer = token_files.read_tokenizer(beside)
-    tokens = token_files.cut_tokens(path, files)
-
-    def prepare(folder: Path) -> dict[str, Any]:
-        for split, its in tokens.items():
-            _check_size(path.name, split, len(its))
-        known, index = token_files.survey(path.name, tokens, tokenizer)
-        write_atomically(folder / "tokenizer.json", known.to_json())
-        index["sha256"]["tokenizer.json"] = file_hash(folder / "tokenizer.json")
-        return index | {"vocab_size": known.vocab_size}
-
-    stamps = [(str(file), (its := file.stat()).st_size, its.st_mtime_ns, its.st_ctime_ns) for file in files]
-    return Corpus(path.name, str(path), config, *_cached([stamps, tokenizer and tokenizer.state], prepare))
+    tokenizer = named or beside
+    tokens = token_files.cut_tokens(groups, config.dtype, tokenizer)
+    stamps = [((its := x.stat()).st_size, its.st_mtime_ns, its.st_ctime_ns) for x in chain(*groups.values())]
+    key = [[its.pieces for its in tokens.values()], stamps, tokenizer and tokenizer.state]
+    folder, index = _cached(key, partial(preparation.of_tokens, path.name, tokens, tokenizer))
+    return Corpus(path.name + _TOKEN_FILES, str(path), config, folder, index)
 
 
 def cached_corpus(stored: dict[str, Any], config: DataConfig) -> Corpus | None:
@@ -194,13 +260,23 @@ def cached_corpus(stored: dict[str, Any], config: DataConfig) -> Corpus | None:
     for path in (runs_dir() / ".tokens").glob("*/index.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             index = json.loads(path.read_bytes())
-            ours = json_hash(index["sha256"]) == stored["hash"] and "pieces" not in index
-            if ours and _cached_index(path.parent):
-                return Corpus(stored["name"], stored["origin"], config, path.parent, index)
+            found = Corpus(stored["name"], stored["origin"], config, path.parent, index)
+            if (
+                "repeats" not in index
+                and json_hash(index["sha256"]) == stored["hash"]
+                and _is_whole_text(found)
+            ):
+                found = replace(found, index=preparation.brought_up_to_date(index, path.parent))
+            if (found := found.as_stored(stored["hash"])).hash == stored["hash"] and _is_whole_text(found):
+                return found
     return None
 
 
-def _cached(key: list[Any], prepare: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
+def _is_whole_text(corpus: Corpus) -> bool:
+    return "pieces" not in corpus.index and _cached_index(corpus.folder) is not None
+
+
+def _cached(key: list[Any], prepare: Callable[[Path], Index]) -> tuple[Path, Index]:
     folder = runs_dir() / ".tokens" / json_hash([*key, PREPARATION])[:16]
     if (index := _cached_index(folder)) is None:
         with writing_to(folder), FileLock(folder / ".lock"):
@@ -210,59 +286,13 @@ def _cached(key: list[Any], prepare: Callable[[Path], dict[str, Any]]) -> tuple[
     return folder, index
 
 
-def _files(index: dict[str, Any]) -> tuple[str, ...]:
+def _files(index: Index) -> tuple[str, ...]:
     return FILES[:1] if "pieces" in index else FILES
 
 
-def _cached_index(folder: Path) -> dict[str, Any] | None:
+def _cached_index(folder: Path) -> Index | None:
     try:
-        index: dict[str, Any] = json.loads((folder / "index.json").read_bytes())
+        index: Index = json.loads((folder / "index.json").read_bytes())
         return index if all(index["sha256"][x] == file_hash(folder / x) for x in _files(index)) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def _prepare(
-    source: Source, config: DataConfig, pretrained: Tokenizer | None, folder: Path
-) -> dict[str, Any]:
-    if not any(block.strip() for block in source.text("train")):
-        raise ArchlabError(f"the corpus {source.name} is empty: it has no text to train on")
-    text = in_whole_words(source.text("train"))
-    tokenizer = pretrained or TOKENIZERS[config.tokenizer].fit(text, config.vocab_size)
-    tokenizer = tokenizer.admitting(chain(source.text("valid"), source.text("test")))
-    write_atomically(folder / "tokenizer.json", tokenizer.to_json())
-    splits = {split: _write_ids(source, split, tokenizer, folder) for split in SPLITS}
-    unseen = splits["valid"]["unknown"] / splits["valid"]["tokens"]
-    if unseen > 0.01 and not splits["train"]["unknown"]:
-        warn(
-            f"{unseen:.0%} of the validation tokens of {source.name} never occur in training, which distorts "
-            "its scores; use tokenizer='bpe', or with words a smaller vocab_size"
-        )
-    sha256 = {name: file_hash(folder / name) for name in FILES}
-    index: dict[str, Any] = {"vocab_size": tokenizer.vocab_size, "splits": splits, "sha256": sha256}
-    held_out = {split: (source.text(split), splits[split]["bytes"]) for split in SPLITS[1:]}
-    index["repeated"] = repeated_shares(source.text("train"), held_out)
-    return index
-
-
-def _write_ids(source: Source, split: str, tokenizer: Tokenizer, folder: Path) -> dict[str, int]:
-    counts = {"tokens": 0, "bytes": 0, "unknown": 0}
-    draft = folder / f"{split}.tmp"
-    with draft.open("wb") as file:
-        for piece in in_whole_words(source.text(split)):
-            ids = tokenizer.encode(piece)
-            file.write(ids.astype(np.int32).tobytes())
-            counts["tokens"] += len(ids)
-            counts["bytes"] += len(piece.encode())
-            counts["unknown"] += int((ids == tokenizer.unknown).sum())
-    _check_size(source.name, split, counts["tokens"])
-    move(draft, folder / f"{split}.ids")
-    return counts
-
-
-def _check_size(name: str, split: str, tokens: int) -> None:
-    if tokens < 2:
-        raise ArchlabError(
-            f"the corpus {name} is too small: its {split} split has {tokens} token(s), "
-            "and it takes 2 to predict one"
-        )

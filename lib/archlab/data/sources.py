@@ -1,25 +1,19 @@
-"""From a name or a path to the text of three splits."""
+"""From a catalogue name, or from files, to the text of three splits."""
 
-import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from archlab.data import catalogue, splits, tables
+from archlab.data import catalogue, layout, splits
 from archlab.data.splits import SPLITS as SPLITS
 from archlab.data.tables import TableFile
-from archlab.data.text import TextFile, suffix
-from archlab.errors import ArchlabError, unknown, warn
-from archlab.files import file_hash, json_hash, user_path
+from archlab.data.text import TextFile, suffix, with_tidy_end
+from archlab.errors import ArchlabError
+from archlab.files import file_hash, json_hash
 
 MAX_BYTES = 8 << 30
-_TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tex", ".tokens", ".raw"}
-_IF_ASKED = {*tables.SUFFIXES, ".json", ".txt"}  # read as tables once a column is named; Excel's TSV is .txt
-# The names of files that are about the data, such as README_fr.md, but not of a story, "licence-to-kill".
-_ABOUT = re.compile(
-    r"readme([^a-z].*)?|(read[ _-]me|licen[cs]e|copying)([ ._-]([a-z]{2}|\d+|mit|apache))*", re.I
-)
 
 
 @dataclass
@@ -28,14 +22,16 @@ class Source:
     origin: str  # finds the corpus again
     fingerprint: str  # changes when any of the files does
     parts: dict[str, list[Iterable[str]]]  # the documents of each split that was given
+    compose: bool = True  # joins accents to their letters (Unicode NFC), as most systems store them
     _lengths: dict[str, int] = field(default_factory=dict)
 
     def _blocks(self, part: str) -> Iterator[str]:
-        size = 0
-        for block in chain(*self.parts[part]):
+        documents, size = self.parts[part], 0
+        # Three named splits keep their blank last lines, so that counts match the published ones.
+        for block in chain(*(documents if len(self.parts) == len(SPLITS) else map(with_tidy_end, documents))):
             if (size := size + len(block)) > MAX_BYTES:
                 raise ArchlabError(f"{self.name} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
-            yield block
+            yield unicodedata.normalize("NFC", block) if self.compose else block
 
     def text(self, split: str) -> Iterator[str]:
         part, *shares = splits.cuts(self.parts)[split]
@@ -58,78 +54,35 @@ def is_named(corpus: object) -> bool:
     return isinstance(corpus, str) and corpus in (catalogue.EMBEDDED, *catalogue.CATALOGUE)
 
 
-def find_source(corpus: str | Path, encoding: str | None = None, column: str | None = None) -> Source:
-    own = not is_named(corpus)
-    if column and not own:
-        raise ArchlabError(f"text_column names a column of your own table, and {corpus} is running text")
-    if corpus == catalogue.EMBEDDED:
+def find_source(name: str) -> Source:
+    """Of the catalogue. Its text is kept as it was published."""
+    if name == catalogue.EMBEDDED:
         text = catalogue.embedded_text()
-        return Source(catalogue.EMBEDDED, catalogue.EMBEDDED, json_hash(text), {"train": [[text]]})
-    try:
-        if not own:
-            name = origin = str(corpus)
-            groups = {split: [path] for split, path in zip(SPLITS, catalogue.fetch(name), strict=False)}
-        else:
-            path = existing(corpus)
-            name, origin, groups = path.name, str(path), _own_files(path, column)
-        hashes = {split: [file_hash(file) for file in group] for split, group in groups.items()}
-    except OSError as error:
-        raise ArchlabError(f"cannot read {error.filename}: {error.strerror}") from None
-    # Three named splits keep their blank last lines, so that counts match the published ones.
-    tidy_end = len(groups) < len(SPLITS)
+        return Source(name, name, json_hash(text), {"train": [[text]]}, compose=False)
+    files = dict(zip(SPLITS, catalogue.fetch(name), strict=False))
+    fingerprint = json_hash([*map(file_hash, files.values())])
+    return Source(
+        name, name, fingerprint, {split: [TextFile(x)] for split, x in files.items()}, compose=False
+    )
+
+
+def own_source(path: Path, groups: layout.Groups, encoding: str | None, column: str | None) -> Source:
+    """Of the files that were chosen at `path`."""
+    files = [*chain(*groups.values())]
+    if column and (
+        plain := [x for x in files if layout.kind(x) not in ("table", "") and suffix(x) != ".txt"]
+    ):
+        raise ArchlabError(f"text_column needs a table, such as a CSV, and {plain[0]} is not")
+    if (size := layout.size(files)) > MAX_BYTES:
+        raise ArchlabError(f"{path} holds {size / 2**30:.1f} GiB; the limit is {MAX_BYTES >> 30} GiB")
 
     def reader(file: Path) -> Iterable[str]:
-        if column or suffix(file) in tables.SUFFIXES:
-            return TableFile(file, encoding, column, tidy_end=tidy_end)
-        return TextFile(file, encoding, tidy_end=tidy_end, compose=own)
-
-    kinds = [suffix(file) for file in chain(*groups.values())]
-    fingerprint = json_hash([hashes, kinds, encoding, column, own])
-    return Source(name, origin, fingerprint, {split: [*map(reader, its)] for split, its in groups.items()})
-
-
-def existing(corpus: str | Path) -> Path:
-    path = user_path(corpus)
-    if str(corpus) and (path.is_file() or path.is_dir()):
-        return path.absolute().resolve() if path.name in ("", "..") else path.absolute()
-    if path.suffix or len(path.parts) > 1:
-        raise ArchlabError(f"no text file or folder at {path.absolute()}")
-    raise unknown("corpus", str(corpus), [catalogue.EMBEDDED, *catalogue.CATALOGUE])
-
-
-def _own_files(path: Path, column: str | None) -> dict[str, list[Path]]:
-    files = _files_in(path, column) if path.is_dir() else [path]
-    if column and suffix(files[0]) not in _IF_ASKED:
-        raise ArchlabError(
-            f"text_column needs a table ({', '.join(sorted(tables.SUFFIXES))}), and {path} is not"
+        return (
+            TableFile(file, encoding, column)
+            if column or layout.kind(file) == "table"
+            else TextFile(file, encoding)
         )
-    if suffix(files[0]) == ".json" and not column:
-        warn(f"{path.name} is read as plain text, braces and all; if it is JSON Lines, set text_column")
-    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
-        raise ArchlabError(f"{path} holds {size / 2**30:.1f} GiB; the limit is {MAX_BYTES >> 30} GiB")
-    return splits.sort_files(path, files)
 
-
-def is_text_or_table(file: Path) -> bool:
-    return suffix(file) in _TEXT_SUFFIXES | tables.SUFFIXES and not _is_about(file)
-
-
-def _is_about(file: Path) -> bool:
-    return bool(_ABOUT.fullmatch(Path(file.name.removesuffix(".gz")).stem))
-
-
-def _files_in(folder: Path, column: str | None) -> list[Path]:
-    """Its text files, or its tables if those are what it holds or `column` asks for them."""
-    found = splits.visible_files(folder)
-    texts = [file for file in found if suffix(file) in _TEXT_SUFFIXES]
-    chosen = [file for file in texts if not _is_about(file)]
-    tabular = [file for file in found if suffix(file) in tables.SUFFIXES]
-    tabular = tabular or [file for file in found if column and suffix(file) == ".json"]
-    reason = "not named as the corpus's text" + " (text_column reads the tables instead)" * bool(tabular)
-    if tabular and (column or all(file.name.lower().startswith(("readme", "licen")) for file in chosen)):
-        chosen, reason = tabular, "not tables"
-    if not (chosen := chosen or texts):
-        suffixes = ", ".join(sorted({*_TEXT_SUFFIXES, *tables.SUFFIXES, ".bin"}))
-        raise ArchlabError(f"{folder} has no text files (looked for {suffixes})")
-    splits.warn_skipped(folder, sorted(set(found).difference(chosen)), reason)
-    return chosen
+    hashes = {split: [(file_hash(file), suffix(file)) for file in its] for split, its in groups.items()}
+    parts = {split: [*map(reader, its)] for split, its in groups.items()}
+    return Source(path.name, str(path), json_hash([hashes, encoding, column]), parts)

@@ -1,63 +1,173 @@
-"""The text column of a CSV, JSON Lines or Parquet file, read as a text file with a row on each line."""
+"""The text column of a CSV, JSON, Parquet or Arrow file, read as a text file with a row on each line."""
 
-import itertools
+import csv
+import io
+import json
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from archlab.data.delimited import Delimited
-from archlab.data.json_lines import JsonLines
-from archlab.data.records import Cells, choose_column, text_of
-from archlab.data.text import BLOCK, suffix, with_tidy_end
-from archlab.errors import ArchlabError
+import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
 
-SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
-_BAD_CHARACTER = re.compile("[\0\ud800-\udfff]")
+from archlab.data.records import Rows, choose_column, columns_named, no_column, texts_of
+from archlab.data.text import BLOCK, TextFile, suffix
+from archlab.errors import ArchlabError, first_line
+
+_JSON, _COLUMNAR = {".jsonl", ".ndjson", ".json"}, {".parquet", ".arrow"}
+SUFFIXES = {".csv", ".tsv", *_JSON, *_COLUMNAR}
+LONGEST_ROW = 64 << 20  # characters
+_LONGEST_ARRAY = 256  # blocks of text
+_TITLE_LINES = 20  # that may stand above a header
+_BATCH = 1024  # rows
+_QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 class TableFile:
     """Iterates like a `TextFile`. An empty cell is an empty line, and no row gets a second line end."""
 
-    def __init__(self, path: Path, encoding: str | None, column: str | None, *, tidy_end: bool) -> None:
-        readers: dict[str, Any] = {".parquet": Parquet} | dict.fromkeys((".csv", ".tsv", ".txt"), Delimited)
-        self.path, self._tidy_end = path, tidy_end
-        self._cells: Cells = readers.get(suffix(path), JsonLines)(path, encoding, column)
+    def __init__(self, path: Path, encoding: str | None, column: str | None) -> None:
+        self._text, self._column = TextFile(path, encoding), column
 
     def __iter__(self) -> Iterator[str]:
-        return with_tidy_end(self._blocks()) if self._tidy_end else self._blocks()
-
-    def _blocks(self) -> Iterator[str]:
-        held, size = [], 0
-        for place, cell in self._cells:
-            cell = text_of(cell, f"{self.path}, {place}")
-            if bad := _BAD_CHARACTER.search(cell):
-                raise ArchlabError(
-                    f"{self.path}, {place}: U+{ord(bad[0]):04X} is not a character of any text"
-                )
-            held.append(cell.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n") + "\n")
-            if (size := size + len(cell) + 1) > BLOCK:
-                yield unicodedata.normalize("NFC", "".join(held))
+        path, held, size = self._text.path, [], 0
+        if suffix(path) in _COLUMNAR:
+            rows = _columnar_rows(path, self._column)
+        else:
+            rows = _json_rows(self._text) if suffix(path) in _JSON else _csv_rows(self._text, self._column)
+        for text in texts_of(path, rows, self._column):
+            held.append(text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n") + "\n")
+            if (size := size + len(text) + 1) > BLOCK:
+                yield "".join(held)
                 held, size = [], 0
-        yield unicodedata.normalize("NFC", "".join(held))
+        yield "".join(held)
 
 
-class Parquet(Cells):
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        try:
-            import pyarrow as pa
-            from pyarrow import parquet
-        except ImportError:
-            raise ArchlabError(f"reading {self.path.name} needs pyarrow: run pip install pyarrow") from None
-        try:
-            with self.path.open("rb") as raw, parquet.ParquetFile(raw) as file:
-                names = file.schema_arrow.names
-                name = names[choose_column(self.path, names, self._column)]
-                batches: Iterable[Any] = file.iter_batches(1024, columns=[name])
-                cells = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-                yield from ((f"row {number}", cell) for number, cell in enumerate(cells, 1))
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise ArchlabError(
-                f"{self.path} is not a whole Parquet file: {str(error).splitlines()[0]}"
-            ) from None
+class _Lines(io.TextIOBase):
+    """A file that counts the lines read from it, so that an error can name one."""
+
+    def __init__(self, text: TextFile) -> None:
+        self.number, self._lines = 0, self._cut(text)
+
+    @staticmethod
+    def _cut(text: TextFile) -> Iterator[str]:
+        rest = ""
+        for block in text:
+            *whole, rest = (rest + block).split("\n")
+            yield from (line + "\n" for line in whole)
+            if len(rest) > LONGEST_ROW:
+                raise ArchlabError(f"{text.path} has a row of over {LONGEST_ROW:,} characters, the limit")
+        yield rest
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        line = next(self._lines, "")
+        self.number += bool(line)
+        return line
+
+
+def _columnar_rows(path: Path, column: str | None) -> Rows:
+    try:
+        with path.open("rb") as raw:
+            if suffix(path) == ".parquet":
+                file = parquet.ParquetFile(raw)
+                name = file.schema_arrow.names[choose_column(path, file.schema_arrow.names, column)]
+                batches = file.iter_batches(_BATCH, columns=[name])
+            else:
+                batches = pa.ipc.open_stream(raw)
+                name = batches.schema.names[choose_column(path, batches.schema.names, column)]
+            cells = chain.from_iterable(batch.column(name).to_pylist() for batch in batches)
+            yield from ((f"row {number}", {name: cell}) for number, cell in enumerate(cells, 1))
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise ArchlabError(
+            f"{path} is not a whole {suffix(path)[1:].title()} file: {first_line(error)}"
+        ) from None
+
+
+def _json_rows(text: TextFile) -> Rows:
+    """JSON Lines, or one array. pandas' parser drops broken characters and refuses long whole numbers."""
+    lines = _Lines(text)
+    array = next(filter(str.strip, _Lines(text)), "").lstrip().startswith("[")
+    try:
+        if array:
+            if len(blocks := list(islice(text, _LONGEST_ARRAY + 1))) > _LONGEST_ARRAY:
+                raise ArchlabError(f"{text.path} is one JSON array, too long to hold; save it as JSON Lines")
+            rows: Rows = ((f"record {n}", row) for n, row in enumerate(json.loads("".join(blocks)), 1))
+        else:
+            rows = ((f"line {lines.number}", json.loads(line)) for line in lines if line.strip())
+        for place, row in rows:
+            if not isinstance(row, dict | str):
+                raise ArchlabError(f"{text.path}, {place} is not an object")
+            yield place, row
+    except (ValueError, RecursionError) as error:
+        line = lines.number or getattr(error, "lineno", 1)
+        raise ArchlabError(
+            f"{text.path}, line {line} is not JSON ({getattr(error, 'msg', None) or first_line(error)}); "
+            "each line should be one object, or the whole file one array of them"
+        ) from None
+
+
+def _header(text: TextFile, column: str | None) -> tuple[int, str, list[str]]:
+    """The first line that names the column: its index, its separator and its cells."""
+    marks = ",;\t|" if suffix(text.path) == ".csv" else "\t,;|"
+    top = enumerate(islice(_Lines(text), _TITLE_LINES + 1))
+    cells = {(at, x): next(csv.reader([line.rstrip("\n")], delimiter=x)) for at, line in top for x in marks}
+    if named := [key for key in cells if columns_named(column or "text", cells[key])]:
+        # A title may be "Text", so a wider line wins if the next one fits under it.
+        widths = {key: len(its) for key, its in cells.items()}
+        fitting = [
+            (at, x) for at, x in named if at == named[0][0] or widths[at, x] == widths.get((at + 1, x))
+        ]
+        at, mark = max(fitting, key=widths.__getitem__)
+        # A cell of data may say "text" too. Then the true header, as wide and with no number, is above it.
+        above = ([*filter(str.strip, cells[index, mark])] for index in range(at))
+        if not any(len(x) >= max(2, widths[at, mark]) and not re.search(r"\b\d", " ".join(x)) for x in above):
+            return at, mark, cells[at, mark]
+    raise no_column(text.path, max((cells[0, x] for x in marks), key=len), column)
+
+
+def _quotes_nothing(lines: Iterable[str], width: int) -> bool:
+    """Many TSV files are so. Each line is then a row as it stands, and some quote opens no quoted cell."""
+    stray = False
+    for cells in (line.removesuffix("\n").split("\t") for line in lines if line.strip()):
+        if len(cells) < width or any(cells[width:]):
+            return False
+        stray = stray or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    return stray
+
+
+def _csv_rows(text: TextFile, column: str | None) -> Rows:
+    if not any(map(str.strip, text)):
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    at, mark, names = _header(text, column)
+    index, width, lines = choose_column(text.path, names, column), len(names), _Lines(text)
+    bare = mark == "\t" and width > 1 and _quotes_nothing(islice(_Lines(text), at, None), width)
+    for _ in range(at):
+        lines.readline()
+    options: dict[str, Any] = {
+        "sep": mark,
+        "names": range(2 * width + 8),  # with room for empty cells to spare
+        "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
+        "skipinitialspace": width > 1 and all(name.startswith(" ") for name in names[1:]),
+        "engine": "python",  # the other one passes over stray quotes and missing cells
+    }
+    advice = f"text that holds {mark!r}, a quote or a line end must be in quotes, with its own quotes doubled"
+    try:
+        frames = pd.read_csv(
+            lines, dtype=object, na_filter=False, skip_blank_lines=False, chunksize=_BATCH, **options
+        )
+        rows = chain.from_iterable(frame.to_numpy().tolist() for frame in frames)
+        for number, row in enumerate(islice(rows, 1, None), 1):
+            cells = [cell for cell in row if cell is not None]
+            if width > 1 and not "".join(cells).strip():
+                continue
+            if any(cells[width:]) or 0 < len(cells) < width:
+                raise ArchlabError(
+                    f"{text.path}, row {number}: {len(cells)} cell(s) under a header of {width}; {advice}"
+                )
+            yield f"row {number}", row[index]
+    except (pd.errors.ParserError, csv.Error) as error:
+        raise ArchlabError(f"{text.path}, by line {lines.number}: {first_line(error)}; {advice}") from None

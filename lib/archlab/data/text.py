@@ -1,21 +1,20 @@
 """Reading a text file as people really save it, a block at a time."""
 
-import codecs
-import gzip
 import io
 import re
-import unicodedata
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, cast
 
-from charset_normalizer.utils import identify_sig_or_bom
+import chardet
+import pyarrow as pa
 
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError, first_line, warn
 
 BLOCK = 1 << 20
+_SAMPLE = 1 << 15
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _DOCUMENTS = {
     b"PAR1\x15": "Parquet (which must be named .parquet)",
     b"BZh91AY": "a bzip2 archive",
@@ -24,97 +23,86 @@ _DOCUMENTS = {
     b"PK\x03\x04": "a zip archive or office document",
     b"{\\rtf": "rich text",
 }
-_CONTROL = re.compile(rb"[\x01-\x07\x0e-\x19\x1c-\x1f]")
-_NOT_UTF8 = re.compile("([\udc80-\udcff]+)")
+# Any other code page must be named, since the same bytes are letters in many of them.
+_READ_UNASKED = re.compile("utf-16|utf-32|iso2022.*|cp1252")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_GARBLED_UTF8 = re.compile("[ÂÃÄÅ][\xa1-\xbf]|â€")
 
 
 class TextFile:
-    """Iterates over a file's text in blocks, with `\\n` line ends and no byte-order mark.
+    """Iterates over a file's text in blocks of whole lines, with `\\n` line ends and no byte-order mark."""
 
-    With `tidy_end`, a file that has any text ends in exactly one newline, however its editor left it.
-    With `compose`, accents are joined to their letters (Unicode NFC), as most systems store them.
-    """
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self._stated = path, encoding
 
-    def __init__(self, path: Path, encoding: str | None = None, *, tidy_end: bool, compose: bool) -> None:
-        self.path, self._stated, self._tidy_end, self._compose = path, encoding, tidy_end, compose
-
-    def _open(self) -> IO[bytes]:
+    @contextmanager
+    def _open(self) -> Iterator[io.BufferedReader]:
         with self.path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-        return cast(IO[bytes], gzip.open(self.path)) if zipped else self.path.open("rb")
-
-    def _raw_blocks(self) -> Iterator[bytes]:
-        with self._open() as file:
-            yield from iter(lambda: file.read(BLOCK), b"")
+            start = file.peek(4)
+            packed = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+            yield io.BufferedReader(pa.CompressedInputStream(file, packed)) if packed else file
 
     @cached_property
-    def _encoding(self) -> str:
-        if self._stated:
-            return self._stated
-        start = next(self._raw_blocks(), b"")
-        for magic, kind in _DOCUMENTS.items():
-            if start.startswith(magic):
+    def _detected(self) -> str:
+        """From the first stretch that is more than plain ASCII."""
+        with self._open() as file:
+            start = file.peek(8)
+            if kind := next((kind for magic, kind in _DOCUMENTS.items() if start.startswith(magic)), None):
                 raise ArchlabError(f"{self.path} is {kind}, not plain text; save or unpack it as text first")
-        marked, mark = identify_sig_or_bom(start)
-        if marked and not mark.isascii():  # UTF-7's mark is also ordinary text
-            return marked.replace("_", "-")
-        if b"\0" in start or len(_CONTROL.findall(start)) > len(start) / 50:
-            raise self._binary()
-        return self._utf8_or_western()
-
-    def _utf8_or_western(self) -> str:
-        """Judged on the whole file, since detectors misread short, damaged or barely accented text."""
-        high, stray, in_runs, line = 0, 0, 0, 1
-        for text in codecs.iterdecode(self._raw_blocks(), "utf-8", "surrogateescape"):
-            valid, *rest = [text] if text.isascii() else _NOT_UTF8.split(text)
-            line += 0 if stray else valid.count("\n")
-            high += len(text) - len(text.encode("ascii", "ignore"))
-            stray += sum(map(len, rest[::2]))
-            in_runs += sum(len(run) for run in rest[::2] if len(run) > 2)
-        if not stray:
-            return "utf-8"
-        # Western text has lone accents among ASCII. Long runs mean another script's code page,
-        # and many well-formed sequences mean UTF-8 with damage in it.
-        if stray < 0.95 * high or in_runs > 0.2 * stray:
-            raise ArchlabError(
-                f"{self.path} is not valid UTF-8 at line {line} and does not look like "
-                "Windows-1252; save it as UTF-8, or name its encoding (for example encoding='cp1251')"
-            )
-        warn(f"{self.path.name} is not UTF-8, so it was read as Windows-1252; set `encoding` if it is not")
-        return "cp1252"
-
-    def _binary(self) -> ArchlabError:
-        return ArchlabError(
-            f"{self.path} is a binary file, not text (if it is UTF-16 with no byte-order mark, "
-            "set encoding='utf-16-le')"
+            stretches = iter(lambda: file.read(_SAMPLE) + file.readline(_SAMPLE), b"")
+            sample = next((x for x in stretches if not x.isascii() or b"\x1b$" in x), b"")
+        # ISO-8859-15 has the letters of Windows-1252 in the same places, and is far rarer.
+        guess = chardet.detect(
+            sample, prefer_superset=True, compat_names=False, exclude_encodings=["iso8859-15"]
         )
-
-    def _decoded(self) -> Iterator[str]:
-        try:
-            with self._open() as raw, io.TextIOWrapper(raw, self._encoding) as file:
-                block = file.read(BLOCK).removeprefix("\ufeff")
-                while block:
-                    block += file.readline(BLOCK)  # so that no letter is parted from its accent
-                    if "\0" in block:
-                        raise self._binary()
-                    yield unicodedata.normalize("NFC", block) if self._compose else block
-                    block = file.read(BLOCK)
-        except UnicodeError as error:
-            reason = getattr(error, "reason", error)
-            raise ArchlabError(
-                f"{self.path} is not valid {self._encoding} ({reason}); save it as UTF-8 or set `encoding`"
-            ) from None
-        except LookupError:
-            raise ArchlabError(f"unknown text encoding {self._stated!r}") from None
-        except (OSError, EOFError, zlib.error) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise ArchlabError(f"cannot read {self.path}: {reason}") from None
+        found = guess["encoding"] or "binary"
+        if found == "cp1252":
+            warn(f"{self.path.name} is not UTF-8 and is read as Windows-1252; set `encoding` if it is not")
+        return found
 
     def __iter__(self) -> Iterator[str]:
-        return with_tidy_end(self._decoded()) if self._tidy_end else self._decoded()
+        try:
+            encoding = self._stated or (
+                self._detected if _READ_UNASKED.fullmatch(self._detected) else "utf-8"
+            )
+            with self._open() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
+                line = 1
+                for number, block in enumerate(iter(lambda: file.read(BLOCK) + file.readline(BLOCK), "")):
+                    self._check(block, encoding, line)
+                    yield block if number else block.removeprefix("\ufeff")
+                    line += block.count("\n")
+        except UnicodeError as error:
+            reason = getattr(error, "reason", error)
+            raise ArchlabError(f"{self.path} is not valid {encoding} ({reason}); set `encoding`") from None
+        except LookupError:
+            raise ArchlabError(f"unknown text encoding {self._stated!r}") from None
+        except (OSError, pa.ArrowException) as error:
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise ArchlabError(f"cannot read {self.path}: {reason}") from None
+
+    def _check(self, block: str, encoding: str, first: int) -> None:
+        guessed = encoding == "cp1252" and not self._stated
+        if not (bad := _NOT_TEXT.search(block) or (guessed and _GARBLED_UTF8.search(block))):
+            return
+        line = first + block.count("\n", 0, bad.start())
+        if "\0" in block:
+            raise ArchlabError(
+                f"{self.path} is a binary file, not text: it has a zero byte near line {line} "
+                "(if it is UTF-16 with no byte-order mark, set encoding='utf-16-le')"
+            )
+        if bad.re is _GARBLED_UTF8:
+            raise ArchlabError(
+                f"{self.path} mixes UTF-8, as on line {line}, with other bytes; save it as UTF-8"
+            )
+        other = not self._stated and self._detected not in (encoding, "binary")
+        raise ArchlabError(
+            f"{self.path} is not valid {encoding.upper()} at line {line}; save it as UTF-8, or set `encoding`"
+            + (f" (it may be {self._detected!r})" if other else "")
+        )
 
 
-def with_tidy_end(blocks: Iterator[str]) -> Iterator[str]:
+def with_tidy_end(blocks: Iterable[str]) -> Iterator[str]:
+    """Any text ends in exactly one newline, however its editor left it."""
     held, any_text = "", False
     for block in blocks:
         if body := block.rstrip("\n"):
@@ -125,5 +113,9 @@ def with_tidy_end(blocks: Iterator[str]) -> Iterator[str]:
         yield "\n"
 
 
+def unpacked_name(path: Path) -> Path:
+    return Path(re.sub(r"(?i)\.(gz|zstd?)$", "", path.name))
+
+
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return unpacked_name(path).suffix.lower()

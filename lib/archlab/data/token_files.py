@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -11,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from archlab.data import sources, splits
+from archlab.data import splits
 from archlab.data.hub import pretrained_tokenizer
-from archlab.data.tokenizers import CharTokenizer, Numbers, Tokenizer
-from archlab.errors import ArchlabError, warn
+from archlab.data.tokenizers import CharTokenizer, Tokenizer
+from archlab.errors import ArchlabError
 
 # llm.c starts a file with 256 int32s: one of these numbers, a version, and the count of tokens.
 _MAGIC, _HEADER_BYTES = (20240520, 20240801), 1024
 _HELD_OUT = 1 << 20  # tokens at most, in a split that is cut from a file, so that scoring stays quick
 _BLOCK, _SAMPLE_BYTES, _LARGEST_ID = 1 << 22, 1 << 16, 2**24
+_LARGEST_USUAL_ID = 2**20  # of a tokenizer that is not known
 _BESIDE = ("tokenizer.json", "meta.pkl")
 
 
@@ -72,57 +74,72 @@ def _mapped(piece: Piece) -> np.ndarray:
         ) from None
 
 
-def find_token_files(path: Path, before_text: bool) -> list[Path]:
-    """None if it is a text. A folder that has both is read as text, unless tokens come `before_text`."""
-    found = splits.visible_files(path) if path.is_dir() else [path]
-    files = [file for file in found if file.suffix.lower() == ".bin" and not _is_text(file)]
-    if not (texts := [*filter(sources.is_text_or_table, found)]):
-        return files
-    if not any(splits.split_of(file.name) == "train" for file in files):
-        return []
-    if before_text:
-        splits.warn_skipped(path, texts, "since it has token files")
-        return files
-    warn(f"{path.name} is read as text; to use its token files, name their tokenizer, as in tokenizer='gpt2'")
-    return []
-
-
 def _start(file: Path) -> bytes:
     with file.open("rb") as raw:
         return raw.read(_SAMPLE_BYTES)
 
 
-def _is_text(file: Path) -> bool:
+def is_text(file: Path) -> bool:
     text = _start(file).decode(errors="replace")[:-1]
     return bool(text) and "\ufffd" not in text and "".join(text.split()).isprintable()
 
 
-def _piece(file: Path) -> Piece:
+def _piece(file: Path, dtype: str | None, tokenizer: Tokenizer | None) -> Piece:
     start, size = _start(file), file.stat().st_size
-    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x93NUMPY", b"\x1f\x8b\x08")):
+    if start.startswith(
+        (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x93NUMPY", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")
+    ):
         raise ArchlabError(f"{file} is a checkpoint, an array or an archive, not a plain file of token ids")
+    stated = np.dtype(dtype).itemsize if dtype else None
     magic, _, count = (int.from_bytes(start[at : at + 4], "little") for at in (0, 4, 8))
     if magic in _MAGIC:
-        usual = 2 if magic == _MAGIC[0] else 4
-        for width in (usual, 4):
+        for width in [stated] if stated else (2, 4) if magic == _MAGIC[0] else (4,):
             if size == _HEADER_BYTES + count * width:
                 return Piece(str(file), _HEADER_BYTES, count, width)
-        raise ArchlabError(f"{file} should hold {count:,} tokens by its header, and has another size")
-    # nanoGPT writes uint16 and no header. In wider ids, every other half is 0 or nearly.
-    width = 2
-    for wider in (4, 8):
-        halves = np.frombuffer(start[: len(start) // wider * wider], f"<u{width}")
-        if size % wider or not halves.size or halves[1::2].max() > 3 or halves[::2].max() <= 3:
-            break
-        width = wider
-    if size % width:
-        raise ArchlabError(f"{file} has an odd number of bytes, so it is not a whole file of token ids")
+        as_stated = f" for dtype={dtype!r}" * bool(dtype)
+        raise ArchlabError(
+            f"{file} should hold {count:,} tokens by its header, and has another size{as_stated}"
+        )
+    if size % (stated or 2):
+        raise ArchlabError(
+            f"{file} has an odd number of bytes for {dtype or 'uint16'} ids, "
+            "so it is cut short or needs another dtype"
+        )
+    width = stated or _width(file, start, tokenizer)
     return Piece(str(file), 0, size // width, width)
 
 
-def cut_tokens(path: Path, files: list[Path]) -> dict[str, Tokens]:
+def _width(file: Path, start: bytes, tokenizer: Tokenizer | None) -> int:
+    """The upper half of an id is nearly always less than its lower half, where neighbouring ids are alike."""
+    for width in (8, 4):
+        if start and file.stat().st_size % width == 0:
+            lower, upper = np.frombuffer(start, f"<u{width // 2}").reshape(-1, 2).T
+            if (lower > upper).sum() > 4 * (lower < upper).sum():
+                limit = tokenizer.vocab_size if tokenizer else _LARGEST_USUAL_ID
+                if np.frombuffer(start, f"<u{width}").max() < limit:
+                    return width
+                break
+    else:
+        lower, upper = np.frombuffer(start, "u1").reshape(-1, 2).T
+        if tokenizer or lower.sum() >= 1.1 * upper.sum():
+            return 2
+    raise ArchlabError(f"the width of the ids in {file} is unclear; set dtype, as in dtype='uint32'")
+
+
+def cut_tokens(
+    groups: dict[str, list[Path]], dtype: str | None, tokenizer: Tokenizer | None
+) -> dict[str, Tokens]:
     """By split."""
-    given = {part: Tokens([*map(_piece, its)]) for part, its in splits.sort_files(path, files).items()}
+    given = {part: Tokens([_piece(x, dtype, tokenizer) for x in its]) for part, its in groups.items()}
+    pieces = {
+        piece.width: piece
+        for its in given.values()
+        for piece in its.pieces
+        if piece.length and not piece.offset
+    }
+    if len(pieces) > 1:
+        names = " and ".join(piece.path for piece in pieces.values())
+        raise ArchlabError(f"{names} seem to hold ids of different widths; set dtype, as in dtype='uint16'")
     cuts, found = splits.cuts(given), {}
     for split, (part, *shares) in cuts.items():
         whole = given[part]
@@ -133,11 +150,6 @@ def cut_tokens(path: Path, files: list[Path]) -> dict[str, Tokens]:
     return found
 
 
-def tokenizer_beside(path: Path) -> Path | None:
-    folder = path if path.is_dir() else path.parent
-    return next((folder / name for name in _BESIDE if (folder / name).is_file()), None)
-
-
 class _PlainData(pickle.Unpickler):
     """Reads numbers, text, lists and dicts. A pickle can run code only through the names that it imports."""
 
@@ -145,49 +157,38 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is read")
 
 
-def read_tokenizer(file: Path) -> Tokenizer | None:
-    """None for a `meta.pkl` that lists no characters."""
+def tokenizer_beside(path: Path) -> Tokenizer | None:
+    """None where there is none, or a `meta.pkl` that lists no characters."""
+    folder = path if path.is_dir() else path.parent
+    if not (file := next((folder / name for name in _BESIDE if (folder / name).is_file()), None)):
+        return None
     if file.suffix == ".json":
         return pretrained_tokenizer(file)
     try:
         symbols = _PlainData(io.BytesIO(file.read_bytes())).load().get("itos", ())
         characters = "".join(symbols[index] for index in range(len(symbols)))
     except Exception as error:  # a damaged pickle may raise anything
-        raise ArchlabError(f"cannot read {file}: {error}; move it away, or name a tokenizer") from None
+        raise ArchlabError(f"cannot read {file}: {error}; move it away") from None
     is_by_character = characters and len(characters) == len(symbols)
     return CharTokenizer({"characters": characters, "unknown": False}) if is_by_character else None
 
 
-def survey(
-    name: str, tokens: dict[str, Tokens], tokenizer: Tokenizer | None
-) -> tuple[Tokenizer, dict[str, Any]]:
-    """Read every id once. Returns the tokenizer, and what a corpus's index says of the tokens."""
-    digests, largest = {}, 0
-    for split, its in tokens.items():
-        digest = hashlib.sha256()
-        for block in its.blocks():
-            digest.update(block.astype("<i4").data)
-            largest = max(largest, int(block.max()))
-        digests[f"{split}.ids"] = digest.hexdigest()
+def checksum(name: str, tokens: Tokens, tokenizer: Tokenizer | None) -> tuple[str, int]:
+    """Of the ids as int32s, with the largest of them."""
+    digest, largest = hashlib.sha256(), 0
+    for block in tokens.blocks():
+        digest.update(block.astype("<i4").data)
+        largest = max(largest, int(block.max()))
     if largest >= (size := tokenizer.vocab_size if tokenizer else _LARGEST_ID):
         whose = "its tokenizer has" if tokenizer else "the limit is"
-        raise ArchlabError(f"{name} holds the token id {largest:,}, and {whose} {size:,} tokens")
-    if tokenizer is None:
-        warn(
-            f"the tokenizer of {name} is not known, so there is no text to generate and no bits per byte; "
-            "name it, as in tokenizer='gpt2'"
+        raise ArchlabError(
+            f"{name} holds the token id {largest:,}, and {whose} {size:,} tokens; is dtype right?"
         )
-    counts = {
-        split: {"tokens": len(its), "bytes": _bytes(its, tokenizer) if tokenizer else 0, "unknown": 0}
-        for split, its in tokens.items()
-    }
-    index = {"splits": counts, "sha256": digests, "pieces": {split: x.pieces for split, x in tokens.items()}}
-    return tokenizer or Numbers(max(largest + 1, 2)), index
+    return digest.hexdigest(), largest
 
 
-def _bytes(tokens: Tokens, tokenizer: Tokenizer) -> int:
-    """Of a long split, an estimate from its start. A separator is one byte, as a line end would be."""
-    sample = tokens[:_HELD_OUT].tolist()
-    text = [token for token in sample if token not in tokenizer.special]
-    size = len(tokenizer.decode(text).encode()) + len(sample) - len(text)
-    return round(size * len(tokens) / len(sample))
+def made_by(tokenizer: Tokenizer, tokens: Tokens) -> bool:
+    """Whether it gives these ids again for their text, but for a few where documents meet."""
+    ids = tokens[:_SAMPLE_BYTES].tolist()
+    again = tokenizer.encode(tokenizer.decode(ids)).tolist()
+    return (Counter(ids) - Counter(again)).total() <= 4 + len(ids) / 20

@@ -2,9 +2,11 @@
 
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar, Self
 
@@ -15,13 +17,17 @@ from archlab.errors import ArchlabError
 
 EOS, UNK = "<eos>", "<unk>"
 REPLACEMENT = "\ufffd"
+_LONG_WORD = re.compile(r"([^\W_]{256}|[\W_]{256})")
+# Every byte that UTF-8 uses, both cases of letters, accents, and runs of white space.
+_ANY_TEXT = unicodedata.normalize(
+    "NFC", "".join(map(chr, [*range(1, 0x801), *range(0x1000, 0x11000, 0x1000)])) + "a  b \n\n\tc"
+)
 
 
 class Tokenizer(ABC):
     kind: ClassVar[str]
     vocab_size: int
     unknown: int | None = None  # the id that stands for anything unseen in training
-    special: Collection[int] = ()  # the ids that stand for no text, such as the end of a document
     splits_characters = False  # whether a token may end inside one
 
     def __init__(self, state: Any) -> None:
@@ -36,6 +42,27 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def sizes(self, ids: np.ndarray) -> np.ndarray:
+        """The UTF-8 bytes of text that each token of a row stands for. An unknown one stands for none."""
+        return np.where(ids == self.unknown, 0, self._sizes[ids])
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.array([len(self.decode([i]).encode()) for i in range(self.vocab_size)], np.int32)
+
+    def spells(self, text: str, ids: np.ndarray) -> bool:
+        """Whether the ids lose nothing of the text, but for a space that some add or drop at its ends."""
+        same = self.decode(ids.tolist()).strip(" ") == text.strip(" ")
+        return (
+            same
+            and abs(int(self.sizes(ids).sum()) - len(text.encode())) <= 2
+            and not (ids == self.unknown).any()
+        )
+
+    def spells_any_text(self) -> bool:
+        """If so, its tokens tell how long their text was. An unknown token must be looked for besides."""
+        return self.spells(_ANY_TEXT, self.encode(_ANY_TEXT))
 
     def admitting(self, held_out: Iterable[str]) -> Self:
         """This tokenizer, able to encode `held_out` without having learned from it."""
@@ -83,6 +110,12 @@ class CharTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self._symbols[i] for i in ids)
 
+    def spells(self, text: str, ids: np.ndarray) -> bool:
+        return not (ids == self.unknown).any()
+
+    def spells_any_text(self) -> bool:
+        return True
+
 
 class ByteTokenizer(Tokenizer):
     kind = "byte"
@@ -94,6 +127,9 @@ class ByteTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode(errors="replace")
+
+    def sizes(self, ids: np.ndarray) -> np.ndarray:
+        return np.ones(ids.shape, np.int32)
 
 
 class WordTokenizer(Tokenizer):
@@ -125,6 +161,12 @@ class WordTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return re.sub(" ?\n ?", "\n", " ".join(self.state[i] if i else "\n" for i in ids))
 
+    def sizes(self, ids: np.ndarray) -> np.ndarray:
+        """A word that follows another also stands for the space between them."""
+        sizes = super().sizes(ids)
+        sizes[..., 1:] += (ids[..., 1:] > self.unknown) & (ids[..., :-1] > 0)
+        return sizes
+
 
 class BpeTokenizer(Tokenizer):
     """Byte-level byte-pair encoding, so any text survives the round trip. It holds pretrained ones too."""
@@ -137,7 +179,9 @@ class BpeTokenizer(Tokenizer):
         super().__init__(state)
         self._model = tokenizers.Tokenizer.from_str(json.dumps(state))
         self.vocab_size = max(self._model.get_vocab().values()) + 1
-        self.special = {token["id"] for token in state.get("added_tokens", ()) if token["special"]}
+        self._byte_level = '"ByteLevel"' in json.dumps([state.get("pre_tokenizer"), state.get("decoder")])
+        if self._byte_level and not state.get("decoder"):  # it is often saved without one
+            self._model.decoder = tokenizers.decoders.ByteLevel()
         unknown = state["model"].get("unk_token")
         self.unknown = self._model.token_to_id(unknown) if unknown else state["model"].get("unk_id")
 
@@ -152,7 +196,8 @@ class BpeTokenizer(Tokenizer):
             initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        model.train_from_iterator(text, trainer)
+        # A merge takes time that grows with the square of a word's length, and DNA is all one word.
+        model.train_from_iterator((part for piece in text for part in _LONG_WORD.split(piece)), trainer)
         return cls(json.loads(model.to_str()))
 
     def encode(self, text: str) -> np.ndarray:
@@ -160,6 +205,20 @@ class BpeTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._model.decode(list(ids), skip_special_tokens=False))
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        """A token may be part of a character, and may lose its space at the start of a text."""
+        sizes, added = np.zeros(self.vocab_size, np.int32), self._model.get_added_tokens_decoder()
+        before = self.encode("a").tolist()
+        for token, i in self._model.get_vocab().items():
+            if self._byte_level:
+                sizes[i] = len(token.encode() if i in added else token)
+            elif self.state["model"].get("byte_fallback") and re.fullmatch("<0x..>", token):
+                sizes[i] = 1
+            else:
+                sizes[i] = len(self.decode([*before, i]).encode()) - len(self.decode(before).encode())
+        return sizes
 
 
 class Numbers(Tokenizer):
@@ -179,6 +238,13 @@ class Numbers(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(map(str, ids))
+
+    def sizes(self, ids: np.ndarray) -> np.ndarray:
+        """What is usual for characters or for pieces of words. It only sets how long a repeat must be."""
+        return np.full(ids.shape, 1 if self.vocab_size <= 512 else 4, np.int32)
+
+    def spells_any_text(self) -> bool:
+        return False
 
 
 TOKENIZERS: dict[str, type[Tokenizer]] = {

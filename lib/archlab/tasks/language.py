@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from archlab.data.corpus import Corpus
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, warn
 from archlab.models.modes import evaluating
 from archlab.seeding import stream
-from archlab.training.config import TrainingConfig
+from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.fast import computing
 
 # In one pass: enough to fill the matrix units, and on a CPU few enough to stay in cache.
 _SCORING_TOKENS, _GPU_SCORING_TOKENS = 2048, 16384
+_FEWEST_TOKENS = 1000
 
 
 class LanguageTask:
@@ -26,6 +27,16 @@ class LanguageTask:
             raise ArchlabError(
                 f"the corpus {corpus.name} is too small: {self._available} training tokens do not fill one "
                 f"sequence of max_seq_len={self._length} and its target; add text or lower max_seq_len"
+            )
+        self._check_held_out("valid")
+
+    def _check_held_out(self, split: str) -> None:
+        counts = self.corpus.counts(split)
+        scraps = min(counts["tokens"] / 100, _FEWEST_TOKENS)  # such as are left where two copies meet
+        if self.corpus.repeats(split) and counts["tokens"] - counts["repeated"] < 2 + scraps:
+            raise ArchlabError(
+                f"all or nearly all of the {split} split of {self.corpus.name} is also in its training text, "
+                "so nothing is left to score; remove the duplicates, or hold out other text"
             )
 
     def _start(self, index: int) -> int:
@@ -54,28 +65,45 @@ class LanguageTask:
     def score(self, model: Any, split: str, limit: int | None = None) -> dict[str, float]:
         """Predict each token after the first once, in windows that do not overlap, in fp32.
 
+        Passages that also stand in the training text are read, and are `left_out` of the score.
         With `limit` or `score_tokens`, evenly spread windows of about that many tokens stand in for it.
         """
-        counts, device = self.corpus.counts(split), next(model.parameters()).device
-        limit = limit or self.settings.score_tokens
-        whole, rest = divmod(counts["tokens"] - 1, self._length)
-        starts = torch.arange(whole) * self._length
-        if limit is not None and limit < whole * self._length:
-            starts, rest = starts[torch.linspace(0, whole - 1, -(-limit // self._length)).long()], 0
-        rows = max(1, (_GPU_SCORING_TOKENS if device.type == "cuda" else _SCORING_TOKENS) // self._length)
-        groups = [(s, self._length) for s in starts.split(rows) if len(s)]
-        groups += [(torch.tensor([whole * self._length]), rest)] if rest else []
-        nats, tokens = 0.0, 0
+        self._check_held_out(split)
+        corpus, device = self.corpus, next(model.parameters()).device
+        # A place is in a repeat if an odd number of these edges lie at or before it.
+        edges = torch.tensor(corpus.repeats(split), dtype=torch.long).flatten()
+        if corpus.scored_whole and corpus.counts(split)["repeated"] and limit is None:
+            warn(corpus.caveat)
+        nats, tokens, size = 0.0, 0, 0
         with evaluating(model), computing(device, "fp32", self.settings.fast):
-            for group, length in groups:
-                inputs, targets = _windows(self.corpus.ids(split), group, length)
-                nats += float(model.loss(inputs.to(device), targets.to(device))) * targets.numel()
-                tokens += targets.numel()
-        loss = nats / tokens
-        scores = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
-        if counts["bytes"]:  # which a token file without its tokenizer does not know
-            scores["bits_per_byte"] = loss / math.log(2) * counts["tokens"] / counts["bytes"]
-        return scores | {"tokens": tokens}
+            for starts, length in self._groups(split, edges, limit or self.settings.score_tokens, device):
+                places = starts[:, None] + torch.arange(length + 1)
+                rows = corpus.ids(split)[places].long()
+                scored = torch.bucketize(places, edges, right=True)[:, 1:] % 2 == 0
+                inputs, targets, count = rows[:, :-1], rows[:, 1:].where(scored, IGNORED), int(scored.sum())
+                nats += float(model.loss(inputs.to(device), targets.to(device))) * count
+                tokens += count
+                if corpus.has_bytes(split):
+                    size += int(corpus.tokenizer.sizes(rows.numpy())[:, 1:][scored.numpy()].sum())
+        scores = {"loss": nats / tokens, "perplexity": math.exp(min(nats / tokens, 700))}
+        scores |= {"bits_per_byte": nats / math.log(2) / size} if size else {}
+        return scores | {"tokens": tokens, "left_out": int((edges[1::2] - edges[::2]).sum())}
+
+    def _groups(
+        self, split: str, edges: Tensor, limit: int | None, device: torch.device
+    ) -> list[tuple[Tensor, int]]:
+        """For each pass, where its windows start and their length. None lies wholly within a repeat."""
+        last = self.corpus.counts(split)["tokens"] - 1
+        starts = torch.arange(0, last, self._length)
+        ends = (starts + 1, (starts + self._length).clamp(max=last))
+        first, final = (torch.bucketize(places, edges, right=True) for places in ends)
+        starts = starts[(first != final) | (first % 2 == 0)]
+        whole, rest = starts[starts + self._length <= last], starts[starts + self._length > last]
+        if limit is not None and limit < len(whole) * self._length:
+            whole, rest = whole[torch.linspace(0, len(whole) - 1, -(-limit // self._length)).long()], rest[:0]
+        rows = max(1, (_GPU_SCORING_TOKENS if device.type == "cuda" else _SCORING_TOKENS) // self._length)
+        groups = [*((some, self._length) for some in whole.split(rows)), (rest, last % self._length)]
+        return [(some, length) for some, length in groups if len(some)]
 
 
 def _windows(ids: Tensor, starts: Tensor, length: int) -> tuple[Tensor, ...]:

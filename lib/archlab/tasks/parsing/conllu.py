@@ -56,7 +56,7 @@ def read_conllu(path: Path, trees: bool, encoding: str | None = None) -> list[Se
         raise ArchlabError(f"there is no file {path}")
     if (size := path.stat().st_size) > MAX_BYTES:
         raise ArchlabError(f"{path} holds {size / 2**30:.1f} GiB; the limit for CoNLL-U is 1 GiB")
-    text = "".join(TextFile(path, encoding, tidy_end=False, compose=False))
+    text = "".join(TextFile(path, encoding))
     sentences = list(parse_conllu(text, str(path), trees))
     if not any(sentence.words for sentence in sentences):
         raise ArchlabError(f"{path} has no sentences")

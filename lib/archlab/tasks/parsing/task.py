@@ -125,4 +125,5 @@ class ParsingTask:
 
     def score(self, model: Any, split: str, limit: int | None = None) -> dict[str, float]:
         """On the whole split, which is small enough to need no `limit`."""
-        return score_trees(model, self.treebank.tokenizer, self.treebank.trees(split))
+        scores = score_trees(model, self.treebank.tokenizer, self.treebank.trees(split))
+        return scores | ({"left_out_sentences": n} if (n := self.treebank.left_out(split)) else {})

@@ -7,14 +7,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from archlab.data import catalogue
+from archlab.data.overlap import PASSAGE
 from archlab.data.splits import SPLITS, split_of
 from archlab.errors import ArchlabError, unknown
-from archlab.tasks.parsing.conllu import Sentence, conllu_path, parse_conllu, read_conllu
+from archlab.tasks.parsing.conllu import FORM, Sentence, conllu_path, parse_conllu, read_conllu
 from archlab.tasks.parsing.grammar import generated_conllu
 from archlab.tasks.parsing.lexicon import Lexicon, Trees
 
@@ -29,6 +31,7 @@ class Treebank:
     origin: str  # finds it again
     tokenizer: Lexicon
     splits: dict[str, Trees]
+    whole: "Treebank | None" = None  # with its repeated passages, if any were left out
 
     @property
     def vocab_size(self) -> int:
@@ -41,6 +44,22 @@ class Treebank:
         for trees in self.splits.values():
             digest.update(json.dumps([np.asarray(part).tolist() for part in astuple(trees)]).encode())
         return digest.hexdigest()
+
+    def as_stored(self, stored_hash: str) -> "Treebank":
+        """Scored as the runs with that hash were, so that their old and new scores compare."""
+        return self.whole if self.whole and self.whole.hash == stored_hash else self
+
+    def left_out(self, split: str) -> int:
+        """How many of its sentences are not scored, since they repeat the training text."""
+        return len((self.whole or self).trees(split).lengths) - len(self.trees(split).lengths)
+
+    @property
+    def caveat(self) -> str:
+        """A sentence on how much held-out text is left out, or "" if none is."""
+        counts = " and ".join(f"{n:,} {split}" for split in self.splits if (n := self.left_out(split)))
+        return f"In {self.name}, {counts} sentence(s) repeat the training text and are not scored." * bool(
+            counts
+        )
 
     def trees(self, split: str) -> Trees:
         if split not in SPLITS:
@@ -58,7 +77,27 @@ def load_treebank(source: TreebankLike, tags: bool = True, encoding: str | None 
     """A catalogue name, `generated`, a CoNLL-U file, a folder of them, or {split: file}."""
     name, origin, splits = read_splits(source, encoding)
     lexicon = Lexicon.fit(splits["train"], tags)
-    return Treebank(name, origin, lexicon, {split: lexicon.encode(found) for split, found in splits.items()})
+    whole = Treebank(name, origin, lexicon, {split: lexicon.encode(its) for split, its in splits.items()})
+    if origin in (GENERATED, *catalogue.TREEBANKS):  # whose scores must compare with published ones
+        return whole
+    known = {tuple(sentence.column(FORM)) for sentence in splits["train"]}
+    trees = dict(whole.splits)
+    for split in [*splits][1:]:
+        if not (kept := _without_repeats(splits[split], known)):
+            raise ArchlabError(f"the whole {split} split of {name} also stands in its training sentences")
+        if len(kept) < len(splits[split]):
+            trees[split] = lexicon.encode(kept)
+    return Treebank(name, origin, lexicon, trees, whole)
+
+
+def _without_repeats(sentences: list[Sentence], known: set[tuple[str, ...]]) -> list[Sentence]:
+    """Known sentences stay where together they are shorter than a passage, as a "Thank you." is."""
+    kept = []
+    for repeated, group in groupby(sentences, lambda sentence: tuple(sentence.column(FORM)) in known):
+        some = list(group)
+        if not repeated or len(" ".join(form for x in some for form in x.column(FORM)).encode()) < PASSAGE:
+            kept += some
+    return kept
 
 
 def read_splits(
@@ -89,6 +128,8 @@ def _own_files(source: TreebankLike) -> tuple[str, dict[str, Path]]:
         if stray := [key for key in source if not split_of(str(key))]:
             raise unknown("split", stray[0], SPLITS)
         files = {split_of(key): conllu_path(path) for key, path in source.items() if path}
+        if len(files) < sum(map(bool, source.values())):
+            raise ArchlabError(f"two of {', '.join(source)} name the same split")
         if "train" not in files:
             raise ArchlabError("a treebank needs a train file")
         if not files["train"].is_file():
@@ -103,14 +144,14 @@ def _own_files(source: TreebankLike) -> tuple[str, dict[str, Path]]:
         raise unknown("treebank", str(source), [GENERATED, *catalogue.TREEBANKS])
     if not path.is_dir():
         return path.name, {"train": path}
-    found = sorted(f for f in path.iterdir() if re.fullmatch(r"[^.].*\.conllu(\.gz)?", f.name, re.I))
+    found = sorted(f for f in path.iterdir() if re.fullmatch(r"[^.].*\.conllu(\.gz|\.zst)?", f.name, re.I))
     named = {split: [file for file in found if split_of(file.name) == split] for split in SPLITS}
     if len(found) == 1:
         return path.resolve().name, {"train": found[0]}
-    if not named["train"] or any(len(group) > 1 for group in named.values()):
+    if not named["train"] or sum(map(bool, named.values())) < len(found):
         raise ArchlabError(
             f"{path} should hold one .conllu file with train in its name, and at most one each with dev and "
-            f"test; it has {', '.join(file.name for file in found[:6]) or 'none'}"
+            f"test, and no other; it has {', '.join(file.name for file in found[:6]) or 'none'}"
         )
     return path.resolve().name, {split: group[0] for split, group in named.items() if group}
 

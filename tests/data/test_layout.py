@@ -1,0 +1,122 @@
+"""Folders as people lay them out: each gives the splits that were meant, or is refused."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import archlab
+from archlab.cli import main
+from archlab.data.splits import SPLITS
+from archlab.files import runs_dir
+from helpers import TINY, prose
+
+pytestmark = pytest.mark.filterwarnings("ignore:the tokenizer of")
+
+
+def folder_of(tmp_path, names):
+    """The folder, and what each file holds. No two hold the same."""
+    held = {}
+    for seed, name in enumerate(names.split()):
+        (path := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix in (".bin", ".dat"):
+            held[name] = np.random.default_rng(seed).integers(0, 900, 600).tolist()
+            np.array(held[name], "<u2").tofile(path)
+        else:
+            held[name] = prose(30, seed)
+            path.write_text(json.dumps({"text": held[name]}) if "json" in name else held[name], "utf-8")
+    return tmp_path / "corpus", held
+
+
+def texts(corpus):
+    return [corpus.decode(corpus.ids(split)) for split in SPLITS]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train/shard0.txt eval/shard0.txt",
+        "training.txt evaluation.txt",
+        "TrainSet.txt DevSet.txt",
+        "trainset/a.jsonl held-out/b.jsonl",
+        "c4-train.0.json c4-validation.0.json README.md dataset_info.json",
+        "train/model.py valid/test_model.py",
+    ],
+)
+def test_a_held_out_name_is_never_trained_on(tmp_path, names):
+    folder, held = folder_of(tmp_path, names)
+    train, valid, test = texts(archlab.load_corpus(folder))
+    assert [train, valid + test] == list(held.values())[:2]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "stories.txt test.txt",
+        "books/a.txt eval/a.txt",
+        "train/a.txt unseen/a.txt",
+        "shakespeare_train.txt marlowe_test.txt",
+        "night-train.txt other-story.txt",
+        "train.txt valid.txt eval.txt",
+        "train.txt train_labels.txt valid.txt",
+        "train.txt valid.txt more.txt",
+        "train/a.txt train/val.txt",
+        "train.txt valid.xz",
+        "notes.txt rows.jsonl",
+        "README.md corpus.7z",
+        "README.md download.py",
+        "about.md wiki_00 wiki_01",
+        "web_train_0.bin web_val_0.bin web_val_bytes_0.bin",
+        "train.bin train_mask.bin val.bin val_mask.bin",
+        "train/ids.bin train/mask.bin val/ids.bin",
+        "ids/train.bin lengths/train.bin",
+        "ids.bin lengths.bin",
+        "train/a.py valid/a.py setup.py",
+    ],
+)
+def test_an_unclear_layout_is_refused_with_the_argument_that_settles_it(tmp_path, names):
+    with pytest.raises(archlab.ArchlabError, match="say which files to read with train_files"):
+        archlab.load_corpus(folder_of(tmp_path, names)[0])
+
+
+def test_a_readme_is_never_the_corpus(tmp_path):
+    folder, _ = folder_of(tmp_path, "README.md more/README_fr.txt LICENSE.txt")
+    with pytest.raises(archlab.ArchlabError, match="has no text files"):
+        archlab.load_corpus(folder)
+    _, held = folder_of(tmp_path, "a.txt licence-to-kill.txt")
+    assert "".join(texts(archlab.load_corpus(folder))) == "".join(held.values())
+
+
+def test_a_source_tree_is_read_whole_whatever_its_files_are_called(tmp_path):
+    folder, held = folder_of(tmp_path, "docs/a.md eval.py src/a.c tests/test_a.py train.py")
+    folder_of(tmp_path, "README.md .git/a.py __pycache__/a.pyc node_modules/a.js package.json logo.png")
+    assert "".join(texts(archlab.load_corpus(folder))) == "".join(held.values())
+
+
+def test_patterns_choose_each_splits_files(tmp_path):
+    folder, held = folder_of(tmp_path, "a/1.txt a/2.jsonl b/README.md b/night-train.txt c.xyz skipped.txt")
+    corpus = archlab.load_corpus(folder, train_files=["**/?.txt", "a/*"], valid_files="b", test_files="c.*")
+    assert texts(corpus) == [held["a/1.txt"] + held["a/2.jsonl"], held["b/night-train.txt"], held["c.xyz"]]
+    for patterns, cause in [
+        ({"train_files": "a,gone*"}, r"train_files='gone\*' matches no file"),
+        ({"train_files": "**/*.txt", "test_files": "b"}, "train_files and test_files both match night-train"),
+        ({"valid_files": "b"}, "need train_files too"),
+    ]:
+        with pytest.raises(archlab.ArchlabError, match=cause):
+            archlab.load_corpus(folder, **patterns)
+
+
+def test_a_run_from_the_shell_and_a_study_find_their_chosen_files_again(tmp_path):
+    folder, held = folder_of(tmp_path, "a.dat a_mask.dat b.dat c.dat")
+    chosen = {"train_files": "a.*", "valid_files": "b*", "test_files": "c*", "dtype": "uint16"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (chosen | TINY).items()]
+    main(["train", "baseline", f"--corpus={folder}", *flags])
+    run = archlab.load_run(archlab.list_runs().id[0])
+    study = archlab.compare(
+        ["baseline", "classic"], folder, 2, tune=False, audit=False, workers=1, **chosen, **TINY
+    )
+    shutil.rmtree(runs_dir() / ".tokens")
+    assert [run.data().ids(split)[:].tolist() for split in SPLITS] == [held[f"{x}.dat"] for x in "abc"]
+    assert run.evaluate("test")["tokens"] == 599
+    assert archlab.load_study(study.id).confirm(workers=1).split == "test"
