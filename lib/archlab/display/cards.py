@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from html import escape
-from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.data.corpus import Corpus
+from archlab.data.corpus import Corpus, read_by
 from archlab.data.sources import SPLITS
 from archlab.diagnostics.audit import Report
 from archlab.display import anatomy, plots, report, study_plots, tables
@@ -126,10 +125,11 @@ def audit(found: Report) -> str:
 
 
 def corpus(found: Corpus) -> str:
-    by = "" if "pieces" in found.index else f", read by {Path(found.config.tokenizer).name},"
+    by = f", read by {name}," if (name := read_by(found.name, found.config.tokenizer)) else ""
     size = f"{found.counts('train')['tokens']:,} training tokens of {found.vocab_size:,} kinds"
     counts = pd.DataFrame(
         {"split": split} | {k: f"{x:,}" for k, x in found.counts(split).items()} for split in SPLITS
     )
     sample = f'<pre style="white-space: pre-wrap">{escape(found.decode(found.train[:_SAMPLE]))}</pre>'
-    return box(_lead([f"{found.name}{by} has {size}."]), tables.html(counts), _small("It begins:"), sample)
+    lead = f"{found.name}{by} has {size}. {found.caveat}".strip()
+    return box(_lead([lead]), tables.html(counts), _small("It begins:"), sample)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from archlab.data.corpus import read_by
 
 _FEWEST_TOKENS = 200_000  # a little under the default size, the smallest whose verdicts have a record
 
@@ -60,7 +61,8 @@ def too_small(study: Any) -> str:
 
 def standing(study: Any) -> str:
     control = study.settings[study.baseline]
-    by = f", read by {Path(control['tokenizer']).name}" * (control["task"] == "language")
+    tokenizer = read_by(study._jobs[study.baseline].corpus.name, control["tokenizer"])
+    by = f", read by {tokenizer}" if tokenizer and control["task"] == "language" else ""
     rates = ", ".join(f"{label} {its['lr']:.3g}" for label, its in study.settings.items())
     stage = (
         "Confirmed with fresh seeds on test data." if study.split == "test" else "Not confirmed on test data."
