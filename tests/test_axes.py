@@ -68,4 +68,4 @@ def test_pair(pair, text):
     # Letter frequencies alone cannot get below their own entropy.
     shares = job.corpus.valid.bincount() / len(job.corpus.valid)
     entropy = -float(shares.xlogy(shares).sum())
-    assert trainer.final_score()["loss"] < entropy - 0.3
+    assert trainer.finish().scores["loss"] < entropy - 0.3

@@ -84,11 +84,3 @@ def digest(folder: Path, *patterns: str) -> str:
     """Of the source files that match, whatever their line ends."""
     files = sorted((path for pattern in patterns for path in folder.glob(pattern)), key=Path.as_posix)
     return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:16]
-
-
-@cache
-def edited_ideas() -> dict[str, str]:
-    """The digest of each idea that is not as released. Its `analysis/` trains nothing, and is left out."""
-    package = import_module(PACKAGE)
-    found = {name: digest(Path(package.__path__[0], name), "*.py") for name in package.IDEAS}
-    return {name: value for name, value in found.items() if value != package.IDEAS[name]}

@@ -101,7 +101,7 @@ def test_the_documented_folder_plugs_in(text, tmp_path, monkeypatch):
         (copy / name).parent.mkdir(exist_ok=True)
         (copy / name).write_text(source, "utf-8")
     with (copy / "ideas" / "__init__.py").open("a") as listing:
-        listing.write('IDEAS["gated"] = ""\n')
+        listing.write('IDEAS.append("gated")\n')
     monkeypatch.setenv("PYTHONPATH", str(copy.parent), prepend=os.pathsep)
     quick = TINY | {"tune": False, "audit": False, "workers": 1}
     code = f"import archlab; print(archlab.compare(['gated'], {str(text)!r}, 2, **{quick}))"

@@ -13,8 +13,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from archlab.diagnostics import leaks
-from archlab.diagnostics.probe import Path, Probe, change
 from archlab.errors import ArchlabError
+from archlab.leaks.probe import Path, Probe, altered, change
 from archlab.models.generation import AGREES, cache_gap
 from archlab.models.language_model import LanguageModel, UserModel
 from archlab.models.network import auxiliary_losses
@@ -29,6 +29,7 @@ _LEARNING_STEPS = 6  # each step can open one more zero-initialised layer to the
 _NEGLIGIBLE = 1e-3
 LONGEST, _STEPPED = 1 << 16, 8  # tokens in all, and those that are then generated one at a time
 _FAR_FROM_UNIFORM = 1.0  # nats
+LATER = "learning later"  # a check that only training can settle
 Finding = tuple[str, str, float, str]  # check, status, value, detail
 
 
@@ -190,7 +191,7 @@ def _attention(probe: Probe, ids: Tensor) -> Finding:
     before = probe.logits(ids, Path(gradients=True))  # torch's no-gradient shortcut would skip the hooks
     for hook in hooks:
         hook.remove()
-    other = leaks.altered(ids, (..., slice(-1)), probe.vocab_size, stream(probe.seed, "context"))
+    other = altered(ids, (..., slice(-1)), probe.vocab_size, stream(probe.seed, "context"))
     reach = change(before[:, -1], probe.logits(other, Path(gradients=True))[:, -1])
     if faint:
         return "attention", "warn", reach, f"the output of {_some(faint)} is negligible"
@@ -226,15 +227,37 @@ def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
             return [("finite", "fail", len(broken), f"the gradient of {_some(broken)} is not finite")]
         optimizer.step()
     finite: Finding = ("finite", "pass", 0.0, "logits and gradients are finite")
-    if stuck := [part for name, weight in trainable.items() for part in _stuck(name, weight != start[name])]:
-        detail = f"{_some(stuck)} did not move in {_LEARNING_STEPS} steps (if meant, set requires_grad=False)"
-        # A user's part may have a weight that its first layer does not use, or a rarely chosen expert.
-        moving = {_in_any_layer(name) for name in trainable if name not in stuck}
-        harmless = all(
-            ".own." in name and name in trainable and _in_any_layer(name) in moving for name in stuck
-        )
-        return [finite, ("learning", "warn" if harmless else "fail", len(stuck), detail)]
-    return [finite, ("learning", "pass", 0.0, f"all {len(trainable)} parameter tensors move")]
+    moved = {name: weight != start[name] for name, weight in trainable.items()}
+    check, status, value, detail = _movement(moved, f"{_LEARNING_STEPS} steps")
+    if status == "fail" and probe.has_counted():
+        return [finite, (LATER, "warn", value, f"{detail}, but the model counts steps, so it may join later")]
+    return [finite, (check, status, value, detail)]
+
+
+def movement(start: nn.Module, trained: nn.Module) -> Finding:
+    """The `learning` check on a whole run. A matrix that weight decay has only shrunk has not moved."""
+
+    def moved(before: Tensor, after: Tensor) -> Tensor:
+        if before.squeeze().ndim < 2:
+            return before != after
+        before, after = before.flatten(1), after.flatten(1)
+        shrunk = ((before * after).sum(1) / before.square().sum(1)).nan_to_num(1.0)
+        return ~torch.isclose(after, before * shrunk[:, None], rtol=1e-4)
+
+    pairs = (
+        (name, x, trained.get_parameter(name)) for name, x in start.named_parameters() if x.requires_grad
+    )
+    return _movement({name: moved(x.detach(), y.detach()) for name, x, y in pairs}, "a whole run")
+
+
+def _movement(moved: dict[str, Tensor], when: str) -> Finding:
+    if not (stuck := [part for name, its in moved.items() for part in _stuck(name, its)]):
+        return "learning", "pass", 0.0, f"all {len(moved)} parameter tensors move"
+    # A user's part may have a weight that its first layer does not use, or a rarely chosen expert.
+    moving = {_in_any_layer(name) for name in moved if name not in stuck}
+    harmless = all(".own." in name and name in moved and _in_any_layer(name) in moving for name in stuck)
+    detail = f"{_some(stuck)} did not move in {when} (if meant, set requires_grad=False)"
+    return "learning", "warn" if harmless else "fail", len(stuck), detail
 
 
 def _in_any_layer(name: str) -> str:

@@ -21,6 +21,7 @@ from archlab.models.parts.user_part import UserPart
 from archlab.runs.run import Run
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_task
+from archlab.training.scoring import Unchanged, score
 
 _SCORED, _SHOWN, _CONTEXT = 8192, 32, 8  # tokens: behind a loss, in a picture, and quoted before another
 Call = tuple[str, nn.Module, tuple[Any, ...], Tensor]  # a module's name, itself, its inputs and its output
@@ -143,8 +144,8 @@ class Inside:
     def loss(self, name: str | None = None, head: int | None = None, value: float = 0.0) -> float:
         """On some 8,000 validation tokens, with all that matches `name` set to `value`. `*` is any text."""
         model = private_copy(self.model)
-        with self._knocked_out(model, name, head, value), seeded("scoring", libraries=True):
-            return float(self._task.score(model, "valid", _SCORED)["loss"])
+        with self._knocked_out(model, name, head, value):
+            return score(self._task, model, "valid", _SCORED).scores["loss"]
 
     @contextmanager
     def _knocked_out(
@@ -228,7 +229,7 @@ def differing_tokens(runs: Sequence[Run], controls: Sequence[Run]) -> pd.DataFra
     windows = data.valid[: max(_SCORED, length) + 1].long().unfold(0, length + 1, length)
 
     def losses(run: Run) -> Tensor:
-        model = private_copy(run.model)
+        model = Unchanged(run.model)
         return torch.cat(
             [F.cross_entropy(model(x[:, :-1]).mT, x[:, 1:], reduction="none") for x in windows.split(8)]
         )

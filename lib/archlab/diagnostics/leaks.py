@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from archlab.diagnostics.leak_source import leak_source
-from archlab.diagnostics.probe import Path, Probe
+from archlab.leaks.probe import Path, Probe, altered
+from archlab.leaks.source import leak_source
 from archlab.seeding import stream
 
 ROWS = 2
@@ -22,19 +22,6 @@ Result = tuple[float, str]  # the change that was seen (0 for none), and where
 
 def random_ids(vocab_size: int, length: int, generator: torch.Generator) -> Tensor:
     return torch.randint(vocab_size, (ROWS, length), generator=generator)
-
-
-def altered(
-    ids: Tensor, where: object, vocab_size: int, generator: torch.Generator, flat: bool = False
-) -> Tensor:
-    """`ids` with each token at `where` made another. `flat` repeats one token, which moves a maximum."""
-    other = (ids + torch.randint(1, vocab_size, ids.shape, generator=generator)) % vocab_size
-    if flat:
-        token = int(other[0, -1])
-        other = torch.where(ids == token, other, token)
-    result = ids.clone()
-    result[where] = other[where]  # type: ignore[index]
-    return result
 
 
 def _cuts(length: int, count: int, generator: torch.Generator) -> list[int]:

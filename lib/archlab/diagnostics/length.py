@@ -11,7 +11,7 @@ from torch import Tensor
 
 from archlab.diagnostics.resources import peak_mib
 from archlab.models.generation import Sampling, sample
-from archlab.models.modes import evaluating
+from archlab.training.scoring import Unchanged
 
 TIMED_TOKENS = 8
 _SCORED_TOKENS = 65536
@@ -21,13 +21,9 @@ _SCORED_TOKENS = 65536
 def loss_by_position(model: Any, ids: Tensor, length: int) -> pd.DataFrame:
     """[position, loss] over windows of `length` tokens. A row is the mean since the row before it."""
     windows = ids[: max(_SCORED_TOKENS, length) + 1].long().unfold(0, length + 1, length)
-    with evaluating(model):
-        losses = torch.cat(
-            [
-                F.cross_entropy(model(rows[:, :-1]).mT, rows[:, 1:], reduction="none")
-                for rows in windows.split(max(1, 2048 // length))
-            ]
-        ).mean(0)
+    unchanged, batches = Unchanged(model), windows.split(max(1, 2048 // length))
+    each = [F.cross_entropy(unchanged(rows[:, :-1]).mT, rows[:, 1:], reduction="none") for rows in batches]
+    losses = torch.cat(each).mean(0)
     ends = sorted({0, *(length >> halvings for halvings in range(7))})
     rows = [(stop, float(losses[start:stop].mean())) for start, stop in pairwise(ends)]
     return pd.DataFrame(rows, columns=["position", "loss"])

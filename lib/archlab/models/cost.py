@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from archlab.models.modes import evaluating, private_copy
+from archlab.models.parts.copying import uncompiled
 from archlab.models.parts.user_part import user_parts
 from archlab.seeding import seeded, stream
 
@@ -62,6 +63,7 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     with (
         seeded("flops", device=ids.device, libraries=True),
         torch.no_grad(),
+        uncompiled(),
         evaluating(model),
         _at_full_cost(model),
         _countable_attention(),

@@ -1,7 +1,6 @@
 """Using a model without changing it."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from archlab.errors import ArchlabError
+from archlab.models.parts.copying import copier
 from archlab.seeding import seeded, stream
 
 M = TypeVar("M", bound=nn.Module)
@@ -32,15 +31,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def private_copy(model: M) -> M:
-    # deepcopy refuses tensors that are part of a graph, such as an attention map kept for plotting.
-    held = (value for layer in model.modules() for value in (*vars(layer).values(), *layer._buffers.values()))
-    memo = {
-        id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and value.grad_fn
-    }
-    try:
-        return copy.deepcopy(model, memo)
-    except Exception as error:
-        raise ArchlabError(f"this works on a copy, and the model cannot be copied: {error}") from error
+    return copier(model)()
+
+
+def fresh_copies(model: M) -> Callable[[], M]:
+    """A function that gives the model as it is now, again and again, whatever a call did to the last one."""
+    if getattr(model, "code", None):
+        return copier(model)
+    only = private_copy(model)  # archlab's own layers keep nothing from a call
+    return lambda: only
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from archlab.models.base_config import BaseConfig
 from archlab.models.parts import code, survey
+from archlab.models.parts.copying import Shared
 from archlab.models.parts.site import Site, Survey, building
 from archlab.models.parts.slots import NETWORK_SLOTS
 from archlab.models.parts.user_part import UserPart, user_parts
@@ -24,13 +25,12 @@ class Network(nn.Module):
         self, config: BaseConfig, vocab_size: int, seed: int, again: Callable[[], Any]
     ) -> Iterator[None]:
         """Make the layers inside this context. `again` builds another like it, to try a user's parts on."""
-        self.config, self.vocab_size, self.survey, self.code = config, vocab_size, Survey(), {}
+        self.config, self.vocab_size, self.survey, self.code = config, vocab_size, Survey(), Shared()
         if needed := config.user_parts(*NETWORK_SLOTS):
             self.survey = survey.surveyed(f"{type(self)} {vocab_size} {config.model_dump_json()}", again)
             # Code that counts its instances gets a copy for each model, so that every model counts from 0.
-            self.code = code.load(
-                needed, config.user_parts(), survey.is_throwaway() or self.survey.changes_code
-            )
+            fresh = survey.is_throwaway() or self.survey.changes_code
+            self.code.update(code.load(needed, config.user_parts(), fresh))
         site = Site(config, self.code, vocab_size, seed, self.survey)
         self.forward_pass = site.forward_pass
         with building(site), seeded(seed, "init"):
@@ -93,10 +93,13 @@ def _made_by_users(model: nn.Module) -> set[nn.Module]:
 def auxiliary_losses(model: nn.Module) -> Iterator[list[Tensor]]:
     """A list that fills with the `auxiliary_loss` that each call of a layer leaves. Scoring ignores these."""
     found: list[Tensor] = []
+    learns: dict[UserPart, bool] = {}  # a stack may run a part without gradients first, and then with them
 
     def take(layer: Any, *_: Any) -> None:
-        if getattr(layer.auxiliary_loss, "requires_grad", False):
+        if has_gradient := getattr(layer.auxiliary_loss, "requires_grad", False):
             found.append(layer.auxiliary_loss)
+        if isinstance(layer, UserPart) and (has_gradient or layer.inert_loss):
+            learns[layer] = learns.get(layer, False) or not layer.inert_loss
 
     leaving = [layer for layer in model.modules() if "auxiliary_loss" in vars(layer)]
     gathered = _made_by_users(model) if leaving else set()  # by the part that holds them
@@ -105,3 +108,8 @@ def auxiliary_losses(model: nn.Module) -> Iterator[list[Tensor]]:
             if layer not in gathered:
                 hooks.enter_context(layer.register_forward_hook(take))
         yield found
+    for part in (part for part, it_does in learns.items() if not it_does):
+        raise part.fault(
+            "leaves an auxiliary_loss with no gradient, which would teach nothing (keep the tensor itself, "
+            "make it outside no_grad, and checkpoint with use_reentrant=False),"
+        )

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from archlab.data.corpus import Corpus, CorpusSource
 from archlab.errors import ArchlabError
@@ -14,9 +12,10 @@ from archlab.files import json_hash
 from archlab.models.parts.code import Code, code_of
 from archlab.models.parts.survey import throwaway
 from archlab.runs import store, trackers
+from archlab.runs.dependencies import Dependencies
 from archlab.runs.numerics import numerics
 from archlab.runs.protocols import PROTOCOLS
-from archlab.runs.rehearsal import keeps_state
+from archlab.runs.rehearsal import dependencies_of
 from archlab.runs.run import Run
 from archlab.runs.settings import Settings, resolve
 from archlab.tasks.parsing.treebank import Treebank, TreebankLike
@@ -39,7 +38,8 @@ class Job:
     settings: Settings
     corpus: Data
     code: Code | None = None  # of a user's parts, for workers
-    stateful: bool = False  # as `keeps_state` finds
+    dependencies: Dependencies = field(default_factory=Dependencies)
+    label: str | None = None  # what a study calls it
 
     @classmethod
     def read(cls, variant: str, corpus: CorpusLike | None, overrides: Mapping[str, Any]) -> "Job":
@@ -71,10 +71,12 @@ class Job:
         data: Any = corpus if isinstance(corpus, kind) else load_data(corpus, settings)
         with throwaway():
             make_task(data, settings)  # refuses a corpus that is too small, before anything is stored
-        with hardware.within_memory(
-            hardware.memory_needed(settings, 0) * bool(settings.layer), torch.device("cpu")
-        ):
-            return cls(variant, settings, data, code_of(settings.user_parts()), keeps_state(settings))
+        return cls(variant, settings, data).with_code()
+
+    def with_code(self) -> "Job":
+        """With the user's parts as they were last noted, and with what those use as they run."""
+        job = replace(self, code=code_of(self.settings.user_parts()))
+        return replace(job, dependencies=dependencies_of(job)) if job.code else job
 
     @property
     def tokens(self) -> int:
@@ -111,7 +113,8 @@ class Job:
 
     @property
     def versions(self) -> dict[str, Any]:
-        return numerics(self.settings) | ({"stateful": True} if self.stateful else {})
+        used = self.dependencies.identity
+        return numerics(self.settings) | ({"dependencies": json_hash(used)[:16]} if used else {})
 
     @property
     def id(self) -> str:

@@ -12,12 +12,13 @@ from typing import Any
 from archlab import moved
 from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, unknown
-from archlab.files import user_path
+from archlab.files import file_hash, user_path
 from archlab.models.parts.fingerprint import is_installed
+from archlab.runs.dependencies import Watch
 
 __getattr__ = moved.departed(__name__)
 _LONGEST = 1 << 24
-_loaded: dict[Path, tuple[ModuleType, dict[Path, bytes]]] = {}  # each with the files that it was made from
+_loaded: dict[Path, tuple[ModuleType, dict[Path, str]]] = {}  # each with the files that it was made from
 
 
 def part_in_file(reference: str, others: Iterable[str] = ()) -> Any:
@@ -30,21 +31,19 @@ def part_in_file(reference: str, others: Iterable[str] = ()) -> Any:
 
 
 def module_in_file(file: str) -> ModuleType:
-    """The file is run, like any import, and again whenever it or a module beside it has changed."""
+    """The file is run, like any import, and again whenever it or anything that it read has changed."""
     path = user_path(file).absolute()
     if not path.is_file():
         raise ArchlabError(f"no Python file at {path}")
     if path.stat().st_size > _LONGEST:
         raise ArchlabError(f"{file} is over {_LONGEST >> 20} MiB, too large for a part's source")
-    if path not in _loaded or not all(
-        f.is_file() and f.read_bytes() == x for f, x in _loaded[path][1].items()
-    ):
+    if path not in _loaded or not all(f.is_file() and file_hash(f) == x for f, x in _loaded[path][1].items()):
         _loaded[path] = _run(path)
     return _loaded[path][0]
 
 
-def _run(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
-    source = "".join(TextFile(path, tidy_end=False, compose=False))
+def _run(path: Path) -> tuple[ModuleType, dict[Path, str]]:
+    source, watch = "".join(TextFile(path, tidy_end=False, compose=False)), Watch()
     module = ModuleType(f"_layers_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     before, files, no_bytecode = set(sys.modules), [path], sys.dont_write_bytecode
@@ -52,7 +51,7 @@ def _run(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
     sys.dont_write_bytecode = True  # cached bytecode misses a second edit within a second
     importlib.invalidate_caches()
     try:
-        exec(compile(source, path, "exec"), vars(module))
+        watch.run(lambda: exec(compile(source, path, "exec"), vars(module)))
     except (Exception, SystemExit) as error:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
@@ -65,4 +64,5 @@ def _run(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
             top = path.parent / name.partition(".")[0]
             if top.is_dir() or top.with_suffix(".py").is_file():
                 files += [Path(file) for file in [vars(sys.modules.pop(name)).get("__file__")] if file]
-    return module, {file: file.read_bytes() for file in files}
+    read = {Path(file): found for file, found in watch.files.items() if found}
+    return module, read | {file: file_hash(file) for file in files}

@@ -10,6 +10,7 @@ from archlab.models.parts.code import capture
 from archlab.models.parts.slots import SLOTS, name_of, underlying
 from archlab.runs import own_parts
 from archlab.runs.baselines import FOR_MIXERS
+from archlab.runs.edits import refuse_unloaded
 from archlab.runs.part_files import part_in_file
 from archlab.runs.variants import VARIANTS
 
@@ -141,6 +142,7 @@ class Recipe:
     def recorded(self, options: Mapping[str, Any], settings: Collection[str]) -> dict[str, Any]:
         """The settings that stand for the parts, with their code as it is now."""
         filled, options = list(self.filled()), {**self.options, **options}
+        refuse_unloaded(part for _, part in filled)
         codes = dict(
             zip((id(part) for _, part in filled), capture(*(part for _, part in filled)), strict=True)
         )

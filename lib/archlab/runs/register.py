@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from archlab.errors import ArchlabError
+from archlab.runs.edits import HELD, reached
 from archlab.runs.idle import refuse_idle
 from archlab.runs.own_parts import option_names
 from archlab.runs.registry import REGISTERED, TWIN, recipe
@@ -41,3 +42,4 @@ def register(name: str, *, base: str = "baseline", **keywords: Any) -> None:
     refuse_idle(name, changes, made, settings_of(name, whole, {}))
     REGISTERED.pop(name, None)  # so that the last one is the latest
     REGISTERED[name] = whole
+    HELD[name] += reached(whole)

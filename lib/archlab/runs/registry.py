@@ -1,17 +1,16 @@
 """What a variant's name stands for: a built-in one, one that was registered, or something in a file."""
 
 import re
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from archlab.errors import ArchlabError, unknown, warn
+from archlab.errors import ArchlabError, unknown
 from archlab.models.parts.code import capture
-from archlab.models.parts.fingerprint import Fingerprint
 from archlab.models.parts.slots import SLOTS
 from archlab.plugins import find, ideas
+from archlab.runs.edits import refuse_outdated
 from archlab.runs.own_parts import guess_slot
 from archlab.runs.part_files import module_in_file, part_in_file
 from archlab.runs.recipe import Recipe
@@ -51,7 +50,8 @@ def recipe(name: Any) -> Recipe:
             raise ArchlabError(f"name a class in that file too, as in {name}:MyKernel")
         raise unknown("variant", name, names())
     if name in names():
-        _warn_if_redefined(name)
+        if name in REGISTERED:
+            refuse_outdated(name, REGISTERED)
         return REGISTERED.get(name) or (_from_gallery(name) if name in GALLERY else Recipe(name))
     return recipe(name.removesuffix(TWIN)).without_idea() if name.endswith(TWIN) else _in_file(name)
 
@@ -79,7 +79,7 @@ def _in_file(reference: str) -> Recipe:
             f"say which slot it fills, as in norm={reference}"
         )
     if not sure:
-        warn(f"{name} is taken for a mixer; to say otherwise, write the slot first, as in block={reference}")
+        raise ArchlabError(f"{name} may be a mixer or a block; write its slot first, as in mixer={reference}")
     return Recipe("baseline").taking({slot: part}, ())[0]
 
 
@@ -88,20 +88,6 @@ def parts_in_file(reference: str) -> list[Any]:
     file, _, name = re.sub(f"^({'|'.join(SLOTS)})=", "", reference).rpartition(":")
     found = _registered_as(file, name)
     return [part for _, part in found.filled()] if found else [part_in_file(f"{file}:{name}")]
-
-
-def _warn_if_redefined(name: str) -> None:
-    in_use = [part for found in REGISTERED.values() for _, part in found.filled()]
-    for _, old in REGISTERED[name].filled() if name in REGISTERED else ():
-        home = sys.modules.get(getattr(old, "__module__", ""))
-        new = getattr(home, getattr(old, "__qualname__", ""), old)
-        if type(new) is type(old) and all(new is not part for part in in_use):
-            with suppress(ArchlabError):
-                if Fingerprint(new).digest != Fingerprint(old).digest:
-                    warn(
-                        f"{old.__name__} was edited after {name!r} was registered; "
-                        "register it again to use that"
-                    )
 
 
 def twin(name: Any) -> str | None:

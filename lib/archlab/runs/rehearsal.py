@@ -2,8 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,33 +13,61 @@ from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.files import json_hash, write_atomically
 from archlab.models.cost import flops_per_token
-from archlab.models.language_model import LanguageModel
 from archlab.models.parts.code import changed
+from archlab.models.parts.fingerprint import Fingerprint
 from archlab.models.parts.survey import throwaway
 from archlab.models.parts.user_part import user_parts
-from archlab.runs.settings import Settings
+from archlab.runs.dependencies import Dependencies, Watch
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD
-from archlab.training.hardware import pick_device
+from archlab.training.hardware import pick_device, survey, within_memory
 from archlab.training.loop import Trainer
+from archlab.training.scoring import score
 
 if TYPE_CHECKING:
     from archlab.runs.train import Job
 
 _ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}  # an accelerator's sums differ from one call to the next
-_met: dict[str, bool] = {}
 
 
 class Rehearsal(NamedTuple):
     flops_per_token: int
     resumable: bool  # whether a checkpoint holds all of its state
-    warnings: list[str]
+
+
+def _trial(job: "Job", **changes: Any) -> "Job":
+    return job.but(seed=0, lr=1e-3, steps=4, warmup=0.0, eval_every=None, patience=None, **changes)
+
+
+def dependencies_of(job: "Job") -> Dependencies:
+    """By watching a copy of the model as it is built, takes a small step and scores a window."""
+    assert job.code is not None
+    fingerprints = [*map(Fingerprint, job.code.load().values())]
+    if not any(one.definitions for one in fingerprints):  # all of it is installed
+        return Dependencies()
+    machine = survey("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
+
+    def work() -> None:
+        trial = _trial(job, batch_size=min(2, job.settings.batch_size), grad_accum=1).settled([machine])
+        with within_memory(trial.memory_needed, pick_device(machine["device"])):
+            trainer = trial.trainer()
+            trainer.step()
+            if job.settings.task != "parse":
+                score(trainer.task, trainer.model, "valid", 1)
+
+    for _ in range(2):  # again if it wrote a file, which from now on it may read instead
+        # `rehearse` reports a fault, where the run is trained. The run itself is watched too.
+        with suppress(Exception), throwaway(), torch.inference_mode(False), torch.enable_grad():
+            (watch := Watch()).run(work, closely=True)
+        if None not in watch.files.values():
+            break
+    return Dependencies.found(watch, fingerprints)
 
 
 def rehearse(job: "Job", root: Path) -> Rehearsal:
     """Of a settled job. The answer is kept, for every seed, rate and length of run."""
-    trial = job.but(seed=0, lr=1e-3, steps=4, warmup=0.0, eval_every=None, patience=None)
+    trial = _trial(job)
     path = root / ".audits" / f"{json_hash(['rehearsal', trial.id])[:16]}.json"
     with suppress(OSError, ValueError, TypeError):
         return Rehearsal(**json.loads(path.read_bytes()))
@@ -52,9 +79,7 @@ def rehearse(job: "Job", root: Path) -> Rehearsal:
         _check_parts(trainer.model, known)
         resumable = _resumes(trainer, trial)
         _score_windows(trainer.model, job)
-        found = Rehearsal(
-            flops_per_token(trainer.model, job.settings.max_seq_len), resumable, [*_warnings(trainer)]
-        )
+        found = Rehearsal(flops_per_token(trainer.model, job.settings.max_seq_len), resumable)
     write_atomically(path, json.dumps(found._asdict()).encode())
     return found
 
@@ -71,13 +96,6 @@ def _check_parts(model: Any, known: set[Tensor]) -> None:
     for lost in model.config.user_parts("kernel", "heads", "activation", "norm", "feed_forward", "positions"):
         if lost.code not in built and len(model.config.layers or ()) <= model.config.n_layers:
             raise ArchlabError(f"nothing in this model has a place for the {lost.kind} {lost.name}")
-
-
-def _warnings(trainer: Trainer) -> Iterator[str]:
-    for name in {part.part.name for part in user_parts(trainer.model) if part.inert_loss}:
-        yield f"the auxiliary_loss of {name} is a plain number, with no gradient; leave the tensor itself"
-    if trainer.optimizers.ignores_rate:
-        yield "the rate written into your optimizer has no effect, as each group has its own; pass `lr`"
 
 
 def _resumes(straight: Trainer, job: "Job") -> bool:
@@ -119,36 +137,3 @@ def _score_windows(model: Any, job: "Job", length: int | None = None) -> None:
                 model.eval()(torch.zeros(1, count, dtype=torch.long, device=device))
         except ArchlabError as error:
             raise ArchlabError(f"scoring needs a window of {count} tokens, on which {error}") from error
-
-
-def keeps_state(settings: Settings) -> bool:
-    """Whether a kernel or mixer counts its instances, or keeps state that torch does not save.
-
-    The first release stored wrong results for these, so their runs get other ids.
-    """
-    if settings.layer is None or settings.parts or settings.layers:  # which that release could not run
-        return False
-    network = settings.model.model_copy(update={"n_layers": min(2, settings.n_layers)})
-    if (key := network.model_dump_json()) not in _met:
-        _met[key] = False
-        with suppress(ArchlabError, RuntimeError), throwaway(), torch.no_grad():  # `rehearse` reports those
-            fresh, used = LanguageModel(network, 8), LanguageModel(network, 8)
-            _outputs(used.eval())
-            before = {name: x.clone() for name, x in (*used.named_parameters(), *used.named_buffers())}
-            _outputs(used.train())
-            for name, value in (*used.named_parameters(), *used.named_buffers()):
-                value.copy_(before.get(name, value))
-            pairs = zip(_outputs(fresh.train(), 1), _outputs(used, 1), strict=True)
-            _met[key] = fresh.survey.changes_code or not all(
-                torch.allclose(*x, equal_nan=True) for x in pairs
-            )
-    return _met[key]
-
-
-def _outputs(model: Any, seed: int = 0) -> list[Tensor]:
-    found: list[Tensor] = []
-    with ExitStack() as hooks, seeded("state", seed, libraries=True):
-        for part in user_parts(model):
-            hooks.enter_context(part.register_forward_hook(lambda _, __, output: found.append(output)))
-        model(torch.randint(8, (2, model.config.max_seq_len)))
-    return found

@@ -18,6 +18,8 @@ from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, runs_dir, user_path
+from archlab.leaks import probe
+from archlab.leaks.trained import trained_leak
 from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import make_language_model
 from archlab.models.modes import behave_alike, private_copy
@@ -25,17 +27,19 @@ from archlab.models.parts.code import capture
 from archlab.models.parts.slots import SLOTS, name_of
 from archlab.models.parts.user_part import user_parts
 from archlab.notebook import card
-from archlab.runs import registry, store, trackers
+from archlab.runs import migrate, store, trackers
+from archlab.runs.dependencies import Dependencies
 from archlab.runs.portable import export_model
 from archlab.runs.recipe import recorded_parts
 from archlab.runs.settings import Settings, describe
-from archlab.seeding import seeded
-from archlab.tasks.own import Numbers
+from archlab.tasks.own import Numbers, OwnData
 from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.selection import Data, load_data, make_parser, make_task
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, within_memory
+from archlab.training.scoring import score
 
+IN_TRAINING = "train mode"  # among a run's leaks, beside the names of its scores
 _SCORES = ("loss", "perplexity", "bits_per_byte")
 _LONGEST = 1 << 16
 _sent: set[tuple[Path, str | None]] = set()
@@ -97,9 +101,15 @@ class Run:
         self.parameters: int = record.get("parameters", 0)
         self.flops_per_token: int = record.get("flops_per_token", 0)
         self.train_seconds: float = record.get("train_seconds", 0.0)
-        self.problem: str | None = record.get("problem")  # why it diverged
+        self.problem: str | None = record.get("problem")  # why it has no score
         scores = record.get("scores", {}).get("valid", {})
+        if leak := self.leak("valid"):
+            self.problem, scores = f"fails the audit: {leak}", {}
         self.val_loss, self.perplexity, self.bits_per_byte = (scores.get(name, math.nan) for name in _SCORES)
+
+    def leak(self, *names: str) -> str:
+        """What the audit found in the trained model, for any of these scores. Empty if nothing."""
+        return next(filter(None, map(self._record.get("leaks", {}).get, names)), "")
 
     def _checkpoint(self) -> tuple[store.State, list[dict[str, float]]] | None:
         checkpoint = self._folder.load_checkpoint()
@@ -154,10 +164,15 @@ class Run:
     @cached_property
     def model(self) -> Any:
         """On the CPU, in eval mode. Of an unfinished run, the latest checkpoint."""
-        settings, size = self.read_settings(), self._record["corpus"]["vocab_size"]
-        if settings.user_parts():
-            registry.capture_all()
-            settings = self._with_given_code(settings) if self._given else settings
+        settings = migrate.with_todays_fingerprints(self.read_settings(), self._given)
+        size = self._record["corpus"]["vocab_size"]
+        if self._given:
+            settings = self._with_given_code(settings)
+        elif edited := Dependencies(self._record.get("dependencies", {})).changed():
+            raise ArchlabError(
+                f"run {self.id} used the {edited}, which has changed; put that back, or pass layer= to "
+                "load_run to use your part as it is now"
+            )
         parses = settings.task == "parse"
         model = make_parser(self.tokenizer, settings) if parses else make_language_model(settings.model, size)
         checkpoint = self._checkpoint() if self.status == "unfinished" else None
@@ -212,37 +227,53 @@ class Run:
         corpus: CorpusSource | Data | None = None,
         *,
         length: int | None = None,
+        audit: bool = True,
     ) -> dict[str, float]:
         """loss, perplexity, bits_per_byte and tokens over a whole split. Worked out once, then stored.
 
         Pass `corpus` if the run's files have moved since it was trained, and `length` to score in windows of
         another length than it was trained on. A `model` that you edited is scored as it is, and not stored.
+        A model that sees what it predicts is refused, unless you pass `audit=False`.
         """
         split = score_name(split, length)
         if self.status != "finished":
             raise ArchlabError(f"run {self.id} has no score: it is {self.status}")
         if "model" in vars(self) and not behave_alike(self.model, self._as_stored()):
-            return self._score(private_copy(self.model), split, corpus, length)
-        if not self.has_score(split):
-            measured = self._score(None, split, corpus, length)
+            scores, leak = self._score(private_copy(self.model), split, corpus, length)
+        else:
+            if not self.has_score(split):
+                self._keep(split, *self._score(None, split, corpus, length))
+            scores, leak = self._record["scores"][split], self.leak(split)
+        if leak and audit:
+            raise ArchlabError(f"run {self.id} fails the audit: {leak}; audit=False gives its score anyway")
+        return {name: math.nan if x is None else x for name, x in scores.items()}
+
+    def _keep(self, split: str, measured: dict[str, float], leak: str) -> None:
+        def note() -> None:
             scores = {name: value if math.isfinite(value) else None for name, value in measured.items()}
-            try:
-                with self._folder.lock():
-                    self._record = self._folder.record() or self._record
-                    self._record.setdefault("scores", {})[split] = scores
-                    self._folder.write_record(self._record)
-            except ArchlabError as error:
-                self._record.setdefault("scores", {})[split] = scores
-                warn(f"the score of run {self.id} is not stored: {error}")
-        return {name: math.nan if x is None else x for name, x in self._record["scores"][split].items()}
+            self._record.setdefault("scores", {})[split] = scores
+            self._record.setdefault("leaks", {})[split] = leak
+
+        try:
+            with self._folder.lock():
+                self._record = self._folder.record() or self._record
+                note()
+                self._folder.write_record(self._record)
+        except ArchlabError as error:
+            note()
+            warn(f"the score of run {self.id} is not stored: {error}")
 
     def _as_stored(self) -> Any:
         """A fresh copy of `model`."""
         return Run(self.path, self._record, self._given).model
 
-    def _score(self, edited: Any, split: str, corpus: Any, length: int | None) -> dict[str, float]:
-        """Of the `edited` model, or with None, of the stored one."""
-        settings, corpus = self.read_settings(), self.data(corpus)
+    def _score(
+        self, edited: Any, split: str, corpus: Any, length: int | None
+    ) -> tuple[dict[str, float], str]:
+        """The scores and any leak of the `edited` model, or with None, of the stored one."""
+        corpus, settings = self.data(corpus), migrate.with_todays_fingerprints(self.read_settings())
+        corpus = load_data(None, settings) if isinstance(corpus, OwnData) else corpus
+        trained_on = make_task(corpus, settings)
         part, _, window = split.partition("@")
         if window:
             length = int(window) if length is None and window.isdecimal() else length
@@ -250,11 +281,12 @@ class Run:
             settings = settings.model_copy(update={"max_seq_len": length})
         model = Run(self.path, self._record).model if edited is None else edited
         device = pick_device("cpu" if settings.device == "cpu" else "auto")
-        with within_memory(0, device), seeded(settings.seed, "scoring", device=device, libraries=True):
+        with within_memory(0, device):
             model.to(device)
             if edited is None:
-                self._check_whole(model, corpus)
-            return make_task(corpus, settings).score(model, part)
+                self._check_whole(model, trained_on)
+            scores, batches = score(make_task(corpus, settings), model, part)
+            return scores, trained_leak(model, batches, probe.Path(fast=settings.fast))
 
     def data(self, corpus: CorpusSource | Data | None = None) -> Data:
         """What it was trained on. Pass `corpus` if its files have moved."""
@@ -269,25 +301,26 @@ class Run:
         """Write `model`, its tokenizer and a script that samples from it, none of which needs archlab."""
         return export_model(self.model, self.tokenizer, folder)
 
-    def send_to(self, log_to: str | None) -> None:
+    def send_to(self, log_to: str | None, label: str | None = None) -> None:
         """Send its history and scores as the setting `log_to` does, unless this process already has."""
         if log_to and (self.path, log_to) not in _sent:
             rows = self.history.to_dict("records")
             past = [{str(name): x for name, x in row.items() if not math.isnan(x)} for row in rows]
-            with trackers.tracking(log_to, self._record, runs_dir(), past):
+            with trackers.tracking(log_to, self._record, runs_dir(), past, label=label):
                 self.note_sent(log_to)
 
     def note_sent(self, log_to: str | None) -> None:
         _sent.add((self.path, log_to))
 
-    def _check_whole(self, model: Any, data: Data) -> None:
-        """A model that has lost some state may be scored only if it does not seem to need it."""
-        if lost := [part.part.name for part in user_parts(model) if part.lost_state]:
-            again = make_task(data, self.read_settings()).score(private_copy(model), "valid")["loss"]
-            if not math.isclose(again, self.val_loss, abs_tol=1e-4):
+    def _check_whole(self, model: Any, task: Any) -> None:
+        """A user's part may have kept state that no run saves, so its model must first repeat its score."""
+        parts = sorted(user_parts(model), key=lambda part: not part.lost_state)
+        if parts and (parts[0].lost_state or IN_TRAINING in self._record.get("leaks", {})):
+            again = score(task, model, "valid").scores["loss"]
+            if not math.isclose(again, self._record["scores"]["valid"]["loss"], abs_tol=1e-4):
                 raise ArchlabError(
-                    f"run {self.id} cannot be scored again, since {lost[0]} made an object or a function "
-                    "during training that cannot be saved; keep numbers and tensors on `self` instead"
+                    f"run {self.id} cannot be scored again, since {parts[0].part.name} kept state that "
+                    "cannot be saved, such as a global or a function; keep numbers and tensors on `self`"
                 )
 
     def has_score(self, split: str) -> bool:
@@ -296,7 +329,7 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """One row of `list_runs`."""
         names = ["id", "variant", "corpus", "status", "step", "val_loss", "perplexity", "bits_per_byte"]
-        names += ["parameters", "flops_per_token", "train_seconds"]
+        names += ["parameters", "flops_per_token", "train_seconds", "problem"]
         return {name: getattr(self, name) for name in names} | {
             "changes": describe(self.variant, self.settings),
             "created": self._record.get("created", ""),
@@ -306,6 +339,7 @@ class Run:
 
     def __repr__(self) -> str:
         outcome = f"validation loss {self.val_loss:.3f}" if self.status == "finished" else self.status
+        outcome = "fails the audit" if self.leak("valid") else outcome
         return f"Run({self.id}: {self.variant} on {self.corpus}, step {self.step}, {outcome})"
 
 

@@ -2,31 +2,37 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from archlab import __version__
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
+from archlab.leaks import probe
+from archlab.leaks.trained import trained_leak
 from archlab.models.cost import count_parameters, flops_per_token
 from archlab.models.language_model import make_language_model
+from archlab.models.parts import survey
 from archlab.progress import progress_bar
 from archlab.runs import store, trackers
 from archlab.runs.curve import validation_curve
+from archlab.runs.dependencies import UnforeseenError, Watch, watching
 from archlab.runs.job import CorpusLike as CorpusLike
 from archlab.runs.job import Job as Job
 from archlab.runs.rehearsal import Rehearsal, rehearse
-from archlab.runs.run import Run
+from archlab.runs.run import IN_TRAINING, Run
 from archlab.runs.settings import resolve
 from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
 from archlab.training.ranks import ALONE, Ranks, joined
 
+T = TypeVar("T")
 CHECKPOINT_SECONDS = 30.0
 _TOO_LONG, _PACE_KNOWN = 24 * 3600, 20  # seconds; steps
 
@@ -76,16 +82,17 @@ def execute(
     if ranks.size > 1 and settings.device not in ("cpu", "cuda"):
         raise ArchlabError(f"under torchrun each process takes its own device, so not {settings.device!r}")
     if run := ranks.from_first(lambda: job.stored(root)):
-        run.send_to(settings.log_to if ranks.first else None)
+        run.send_to(settings.log_to if ranks.first else None, job.label)
         return run
     needed, device = job.memory_needed // ranks.size, hardware.pick_device(settings.device)
-    with hardware.within_memory(needed, device), folder.lock() if ranks.first else nullcontext():
+    lock = folder.lock() if ranks.first else nullcontext()
+    with hardware.within_memory(needed, device), lock, job.dependencies.in_place():
         if ended := ranks.from_first(lambda: _ended_meanwhile(folder)):
             return Run(folder.path, ended)
+        if job.dependencies.digests:
+            survey.forget()
         tried = ranks.from_first(lambda: rehearse(job, root)) if job.code else None
-        for message in tried.warnings if tried else ():
-            warn(message)
-        trainer = job.trainer(ranks)
+        trainer = _watched(job, partial(job.trainer, ranks))
         record = _new_record(job, trainer.model, tried)
         record["hardware"] |= {"processes": ranks.size} if ranks.size > 1 else {}
         checkpoint = ranks.from_first(lambda: folder.load_checkpoint(mend=True))
@@ -103,18 +110,28 @@ def execute(
                 before["created"],
             )
         _note_progress(record, trainer)
+        trainer.curve = validation_curve(job)
         tokenizer = {store.TOKENIZER: job.corpus.tokenizer.to_json()}
         ranks.from_first(lambda: folder.write_record(record, tokenizer))
         with (
             hardware.threads(record["hardware"]["threads"]),
             trackers.tracking(
-                settings.log_to if ranks.first else None, record, root, trainer.history
+                settings.log_to if ranks.first else None, record, root, trainer.history, label=job.label
             ) as send,
         ):
-            _fit(trainer, folder, record, progress, [*validation_curve(job, trainer), *callbacks], send)
+            _fit(job, trainer, folder, record, progress, [watching(None)(x) for x in callbacks], send)
     run = Run(folder.path, ranks.from_first(lambda: record))
     run.note_sent(settings.log_to)
     return run
+
+
+def _watched(job: Job, work: Callable[[], T], closely: bool = False, watch: Watch | None = None) -> T:
+    """Do the work, and refuse it if a user's part used something that the run's id does not cover."""
+    if not job.code:
+        return work()
+    result = (watch := watch or Watch()).run(work, closely)
+    job.dependencies.check(watch)
+    return result
 
 
 def _ended_meanwhile(folder: store.RunFolder) -> dict[str, Any] | None:
@@ -136,6 +153,7 @@ def _new_record(job: Job, model: torch.nn.Module, tried: Rehearsal | None) -> di
         "status": "unfinished",
         "settings": job.settings.model_dump(),
         "corpus": job.corpus_record,
+        "dependencies": dict(job.dependencies.digests),
         "versions": {"archlab": __version__, **job.versions},
         "hardware": machine if job.settings.fast else machine | {"fp32_matmul": "default"},
         "parameters": count_parameters(model),
@@ -153,6 +171,7 @@ def _note_progress(record: dict[str, Any], trainer: Trainer) -> None:
 
 
 def _fit(
+    job: Job,
     trainer: Trainer,
     folder: store.RunFolder,
     record: dict[str, Any],
@@ -167,11 +186,12 @@ def _fit(
             folder.write_record(record)
         return time.monotonic()
 
-    saved = time.monotonic()
+    saved, watch = time.monotonic(), Watch()
     try:
         with progress_bar(trainer.settings.steps, record["variant"], "step", progress, record["step"]) as bar:
             while not trainer.over():
-                row = trainer.step(callbacks)
+                last = len(trainer.history) + 1 == trainer.settings.steps  # when a late branch has joined
+                row = _watched(job, partial(trainer.step, callbacks), last, watch)
                 bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
                 bar.update()
                 send(row)
@@ -179,24 +199,35 @@ def _fit(
                     _warn_if_slow(trainer)
                 if time.monotonic() - saved > CHECKPOINT_SECONDS:
                     saved = checkpoint()
-        fault = trainer.divergence()
-        if not fault:
-            scores = trainer.final_score()
-            fault = None if math.isfinite(scores["loss"]) else "the validation loss is not finite"
-    except BaseException:
-        if trainer.history and trainer.between_steps:
+    except BaseException as error:
+        if trainer.history and trainer.between_steps and not isinstance(error, UnforeseenError):
             checkpoint()
         raise
+    if not (fault := trainer.divergence()):
+        if trainer.history[-1]["seconds"] > CHECKPOINT_SECONDS:  # lest scoring be interrupted
+            checkpoint()
+        scores, batches = _watched(job, trainer.finish, watch=watch)
+        fault = None if math.isfinite(scores["loss"]) else "the validation loss is not finite"
     _note_progress(record, trainer)
     if fault:
         problem = f"diverged at step {record['step']}: {fault}; try an lr below {trainer.settings.lr:g}"
         record |= {"status": "diverged", "problem": problem}
     else:
-        record |= {"status": "finished", "scores": {"valid": scores}}
+        leaks = trainer.ranks.from_first(partial(_leaks, trainer, batches))
+        record |= {"status": "finished", "scores": {"valid": scores}, "leaks": leaks}
     if trainer.ranks.first:
         folder.save_weights(trainer.model, trainer.rule.matrices, record)
         folder.write_record(record, {store.HISTORY: store.history_bytes(trainer.history)})
         folder.drop_checkpoints()
+
+
+def _leaks(trainer: Trainer, scored: list[torch.Tensor]) -> dict[str, str]:
+    """What the audit finds in the trained model, as it was scored and as it was trained."""
+    fast, ids = trainer.settings.fast, trainer.ranks.rows(trainer.task.batch(0))[0]
+    return {
+        "valid": trained_leak(trainer.model, scored, probe.Path(fast=fast)),
+        IN_TRAINING: trained_leak(trainer.model, [ids], probe.Path(training=True, gradients=True, fast=fast)),
+    }
 
 
 def _warn_if_slow(trainer: Trainer) -> None:

@@ -141,7 +141,9 @@ class Experiment:
                     return len(known)
                 scored = run.has_score(self.runner.split)
                 known.rungs.append(rung)
-                known.scores.append(run.evaluate(self.runner.split)["loss"] if scored else run.val_loss)
+                known.scores.append(
+                    self.runner.row(self.searches[arm].label, run)["score"] if scored else run.val_loss
+                )
         return len(known)
 
     def _first_runs(self, arm: Arm) -> int:

@@ -1,23 +1,31 @@
-"""The audit as a comparison's first step: a variant that fails it is not trained."""
+"""The audit as a comparison's first step: a variant that fails it is not trained.
+
+Each trained run is audited again as it is scored, and a sweep refuses one that fails then.
+"""
 
 import json
 from contextlib import suppress
+from typing import Any
 
 import pandas as pd
 
-from archlab.diagnostics.audit import LONGEST, Report, audit
+from archlab.diagnostics.audit import LATER, LONGEST, Finding, Report, audit, movement
 from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, runs_dir, write_atomically
 from archlab.models.language_model import make_language_model
 from archlab.models.parts.survey import throwaway
 from archlab.notebook import show
 from archlab.runs.numerics import digest
+from archlab.runs.run import load_run
 from archlab.runs.train import Job
+from archlab.studies.sweeps import Sweeper
+from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import memory_needed, pick_device, within_memory
 
 _AUDIT_VOCABULARY = 256
 _AUDITOR = digest("diagnostics/*.py")
+TRAINED: Finding = "trained", "pass", 0.0, "no run saw later tokens or other rows when it was scored"
 
 
 def audited(label: str, job: Job) -> Report:
@@ -40,11 +48,31 @@ def audited(label: str, job: Job) -> Report:
                 model = make_language_model(network, size).to(device)
             report = audit(model, seq_len=min(max(2, job.settings.max_seq_len), LONGEST))
         write_atomically(path, json.dumps(report.checks.to_dict("records")).encode())
+    if job.code:  # whose parts may bring a weight in after any number of steps
+        stuck = (report.checks.check == "learning") & (report.checks.status == "fail")
+        report.checks.loc[stuck, ["check", "status"]] = LATER, "warn"
+    return _passed(label, report)
+
+
+def once_trained(label: str, report: Report, job: Job, runner: Sweeper) -> Report:
+    """The report as it stands for a study that ends. A check that needs training takes a run of `job`."""
+    findings: list[Any] = [tuple(row) for row in report.checks.itertuples(index=False) if row.check != LATER]
+    if len(findings) < len(report.checks):
+        run = load_run(runner.table([job], [label]).run_id[0])
+        with throwaway():
+            start = make_model(job.corpus, job.settings)
+        findings += [found := movement(start, run.model)]
+        _passed(label, Report(pd.DataFrame([found], columns=report.checks.columns)))
+    return Report(pd.DataFrame([*findings, TRAINED], columns=report.checks.columns))
+
+
+def _passed(label: str, report: Report) -> Report:
     for finding in report.findings.to_dict("records"):
         if finding["status"] == "fail":
             show(report)
             raise ArchlabError(
                 f"{label} fails the audit: {finding['detail']}; audit=False compares it anyway"
             )
-        warn(f"the audit of {label} warns: {finding['detail']}")
+        if finding["check"] != LATER:
+            warn(f"the audit of {label} warns: {finding['detail']}")
     return report

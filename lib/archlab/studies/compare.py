@@ -19,12 +19,12 @@ from archlab.runs.run import check_length
 from archlab.runs.train import CorpusLike
 from archlab.studies import budgets, caveats, lineup, record, shelf, timing, tuning
 from archlab.studies.adaptive import AdaptiveStudy, Experiment
-from archlab.studies.audits import audited
+from archlab.studies.audits import audited, once_trained
 from archlab.studies.ladder import Ladder, read_rungs
 from archlab.studies.plan import Plan, revived, source_of
 from archlab.studies.planning import FITTED, line_up
 from archlab.studies.script import Script
-from archlab.studies.seeds import read_seeds
+from archlab.studies.seeds import TUNING_SEED, read_seeds
 from archlab.studies.sequential import LOOKS
 from archlab.studies.statistics import Rule
 from archlab.studies.study import Study, train_seeds
@@ -172,13 +172,12 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
         for name, job in jobs.items()
         if audit and job.settings.encoder != "bilstm"
     }
-    with sweeper(**where) as runner:
+    with sweeper(**where, audit=audit) as runner:
         jobs = dict(zip(jobs, runner.settle(list(jobs.values())), strict=True))
         for job in jobs.values():  # on a cluster, each worker does this before it trains
             if job.code and where["cluster"] is None:
                 with within_memory(job.memory_needed, pick_device(job.settings.device)):
-                    for message in rehearse(job, runs_dir()).warnings:
-                        warn(message)
+                    rehearse(job, runs_dir())
         notes = caveats.before_training([(search, jobs[name]) for name, search in searches.items()])
         notes = {label: notes.get(label) or [*plan.notes.get(label, ())] for label in {**plan.notes, **notes}}
         asked = replace(asked, notes={label: [*its] for label, its in notes.items()})
@@ -189,6 +188,11 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
             jobs = budgets.equal_time(jobs, control, ratios)
         for name, search in searches.items():
             search.job = jobs[name]
+            if search in reports:  # with a run that the study most likely needs anyway
+                first = TUNING_SEED if tune and not plan.minutes else [*seeds, 0][0]
+                reports[search] = once_trained(
+                    search.label, reports[search], search.job.but(seed=first), runner
+                )
         if plan.protocol and (small := jobs[control].repeated_text):
             warn(small)
             notes.setdefault(plan.baseline, []).append(small)

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple, cast
 
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError
-from archlab.models.parts.code import code_of
-from archlab.runs import registry
+from archlab.runs.dependencies import Dependencies
+from archlab.runs.migrate import with_todays_fingerprints
 from archlab.runs.run import recorded_data
 from archlab.runs.settings import Settings
 from archlab.runs.train import Job
 from archlab.studies.script import Script
 from archlab.studies.statistics import Rule
 from archlab.studies.tuning import Search
+from archlab.tasks.selection import load_data
 
 
 class NamedData(NamedTuple):
@@ -27,14 +28,13 @@ class NamedData(NamedTuple):
 
 def job_record(job: Job) -> dict[str, Any]:
     found = {"variant": job.variant, "settings": job.settings.model_dump(), "corpus": job.corpus_record}
-    return found | {"stateful": job.stateful}
+    return found | {"dependencies": dict(job.dependencies.digests)}
 
 
 def read_job(record: Mapping[str, Any]) -> Job:
     settings = Settings.read({k: x for k, x in record["settings"].items() if k in Settings.model_fields})
-    return Job(
-        record["variant"], settings, cast(Any, NamedData(**record["corpus"])), None, record["stateful"]
-    )
+    data: Any = NamedData(**record["corpus"])
+    return Job(record["variant"], settings, data, None, Dependencies(record.get("dependencies", {})))
 
 
 def revived(job: Job) -> Job:
@@ -44,8 +44,11 @@ def revived(job: Job) -> Job:
     data = recorded_data(job.corpus_record, job.settings)
     if data.hash != job.corpus.hash:
         raise ArchlabError(f"{data.name} is no longer the text that this study was trained on")
-    registry.capture_all()
-    return replace(job, corpus=data, code=code_of(job.settings.user_parts()))
+    settings = with_todays_fingerprints(job.settings)
+    data = load_data(None, settings) if settings.own("task") else data
+    if edited := job.dependencies.changed():
+        raise ArchlabError(f"this study used the {edited}, which has changed; put that back, or compare anew")
+    return replace(job, settings=settings, corpus=data).with_code()
 
 
 def source_of(job: Job, loaded: bool) -> dict[str, Any]:

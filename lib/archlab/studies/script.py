@@ -21,7 +21,8 @@ import numpy as np
 from torch import Tensor
 
 from archlab.files import visible
-from archlab.models.parts.fingerprint import is_installed, nested_code
+from archlab.models.parts.bytecode import nested_code
+from archlab.models.parts.fingerprint import is_installed
 from archlab.runs import registry
 from archlab.runs.part_files import part_in_file
 from archlab.runs.variants import VARIANTS

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,10 @@ from archlab.notebook import card
 from archlab.runs.run import Run, check_length, load_run
 from archlab.runs.train import Job
 from archlab.studies import caveats, shelf, timing, wording
+from archlab.studies.audits import TRAINED
 from archlab.studies.knockout import knock_out
 from archlab.studies.plan import Plan, revived
+from archlab.studies.second_look import SECOND_LOOK, tested_before
 from archlab.studies.seeds import read_seeds
 from archlab.studies.statistics import judge, means
 from archlab.studies.sweeps import Sweeper, sweeper
@@ -113,6 +115,11 @@ class Study:
         labels: dict[str, list[str]] = {}
         for label, note in zip(self.table.variant, self.table.get("caveat", ()), strict=False):
             labels.setdefault(note, []).append(label)
+        for label, report in self.audits.items():
+            if self._jobs[label].settings.user_parts() and TRAINED[0] not in {*report.checks.check}:
+                labels.setdefault("it was audited only before it was trained; compare it again", []).append(
+                    label
+                )
         return [f"Caveat on {', '.join(its)}: {note}." for note, its in labels.items() if note]
 
     @property
@@ -200,9 +207,25 @@ class Study:
         """The same runs, scored in windows of `length` tokens. Nothing is trained again."""
         for job in self.jobs.values():
             check_length(length, job.settings, job.corpus)
-        with sweeper(**self._where, split=self.split) as runner:
-            runs = _train_all(self._trials(), runner.at_length(length))
-        return replace(self, runs=runs, score_length=int(length), id="")
+        with self._sweeper(self.split) as runner:
+            runner, trials = runner.at_length(length), self._trials()
+            if [job.id for _, job in trials] == [*self.runs.run_id]:
+                runs = _train_all(trials, runner)
+            else:  # they were trained by another version of archlab or of torch
+                stored = zip(self.runs.variant, map(load_run, self.runs.run_id), strict=True)
+                runs = pd.DataFrame([runner.row(*pair) for pair in stored])
+        other = replace(self, runs=runs, score_length=int(length), id="")
+        again = self.split == "test" and length != (
+            self.score_length or self.jobs[self.baseline].settings.max_seq_len
+        )
+        return other._noting(SECOND_LOOK, self._jobs.keys() - {self.baseline}) if again else other
+
+    def _sweeper(self, split: str, **where: Any) -> AbstractContextManager[Sweeper]:
+        return sweeper(**self._where | where, split=split, audit=self.audited)
+
+    def _noting(self, note: str, labels: Iterable[str]) -> "Study":
+        notes = {label: [*dict.fromkeys([*self._notes.get(label, ()), note])] for label in labels}
+        return replace(self, _notes=self._notes | notes)
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -243,15 +266,11 @@ class Study:
         fresh = [seed + CONFIRMING_SEEDS for seed in read_seeds(own if seeds is None else seeds)]
         if self.split == "test" and fresh == self.seeds:
             return self
-        if self.split == "test":
-            warn(
-                "this study was confirmed already; "
-                "choosing seeds after seeing test scores weakens the verdict"
-            )
-        with sweeper(**(self._where | place | where), split="test") as runner:
+        with self._sweeper("test", **place | where) as runner:
             runs = train_seeds(self.jobs, fresh, runner.at_length(self.score_length))
         times = {name: x for name, x in self._measured.items() if name == "step_seconds"}
-        return shelf.saved(replace(self, runs=runs, split="test", _measured=times))
+        confirmed = replace(self, runs=runs, split="test", _measured=times)
+        return shelf.saved(confirmed._noting(SECOND_LOOK, tested_before(confirmed)))
 
     def extend(self, variants: Any = (), seeds: int | None = None, **more: Any) -> "Study":
         """This study with further `variants`, or more `seeds` in all. Only the new runs are trained.
@@ -333,7 +352,7 @@ class Study:
 
     def train(self, trials: Sequence[tuple[str, Job]], split: str | None = None) -> pd.DataFrame:
         """A row for each further run. It is scored as this study's runs were, or else on `split`."""
-        with sweeper(**self._where, split=split or self.split) as runner:
+        with self._sweeper(split or self.split) as runner:
             scored = runner if split else runner.at_length(self.score_length)
             return scored.table([job for _, job in trials], [label for label, _ in trials])
 

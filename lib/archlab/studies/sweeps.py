@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from archlab.models.parts.slots import name_of
 from archlab.options import Options
 from archlab.progress import progress_bar
 from archlab.runs.recipe import Recipe
-from archlab.runs.run import Run, score_name
+from archlab.runs.run import IN_TRAINING, Run, score_name
 from archlab.runs.settings import Settings
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
@@ -34,14 +35,17 @@ class _Request(Options):
     split: Literal["valid", "test"]
 
 
+@dataclass(frozen=True)
 class Sweeper:
-    """Runs batches of jobs on one executor, under one progress bar."""
+    """Runs batches of jobs on one executor, under one progress bar. With `audit`, it refuses a leak."""
 
-    def __init__(self, executor: Executor, bar: Any, split: str) -> None:
-        self.executor, self.bar, self.split = executor, bar, split
+    executor: Executor
+    bar: Any
+    split: str
+    audit: bool
 
     def at_length(self, length: int | None) -> "Sweeper":
-        return Sweeper(self.executor, self.bar, score_name(self.split, length))
+        return replace(self, split=score_name(self.split, length))
 
     def settle(self, jobs: Sequence[Job]) -> list[Job]:
         return [job.settled(self.executor.machines(job.settings.device)) for job in jobs]
@@ -49,6 +53,7 @@ class Sweeper:
     def table(self, jobs: Sequence[Job], labels: Sequence[str], stage: str = "runs") -> pd.DataFrame:
         """One row for each settled job, in order."""
         root, ranks = runs_dir(), joined()
+        jobs = [replace(job, label=label) for job, label in zip(jobs, labels, strict=True)]
         if watch := WATCH.get():
             watch.expect(jobs, labels)
         runs = ranks.from_first(lambda: {job.id: job.stored(root) for job in jobs})
@@ -62,23 +67,28 @@ class Sweeper:
                     if run and not isinstance(self.executor, Cluster):  # whose workers send nothing
                         run.note_sent(job.settings.log_to)
                     elif run:
-                        run.send_to(job.settings.log_to)
+                        run.send_to(job.settings.log_to, job.label)
+                    self.row(str(job.label), run)  # a leak ends the sweep at once
                     self.bar.update()
         for job in jobs:
             if ranks.first and (run := runs[job.id]):
-                run.send_to(job.settings.log_to)
-        return pd.DataFrame([self._row(label, runs[job.id]) for job, label in zip(jobs, labels, strict=True)])
+                run.send_to(job.settings.log_to, job.label)
+        return pd.DataFrame([self.row(label, runs[job.id]) for job, label in zip(jobs, labels, strict=True)])
 
     def _scored(self, run: Run | None) -> bool:
         return run is not None and (run.status == "diverged" or run.has_score(self.split))
 
-    def _row(self, label: str, run: Run | None) -> dict[str, Any]:
+    def row(self, label: str, run: Run | None) -> dict[str, Any]:
         if run is None:
             raise ArchlabError(
                 f"a run of {label} is missing after training: either it was removed, or archlab's source "
                 "changed after it was imported; restart Python and call again"
             )
-        scores = run.evaluate(self.split) if run.status == "finished" else {}
+        scores = run.evaluate(self.split, audit=False) if run.status == "finished" else {}
+        if self.audit and (leak := run.leak(self.split, "valid", IN_TRAINING)):
+            raise ArchlabError(
+                f"{label} fails the audit once trained (run {run.id}): {leak}; audit=False compares it anyway"
+            )
         return {
             "variant": label,
             "seed": run.settings["seed"],
@@ -97,7 +107,9 @@ class Sweeper:
 
 
 @contextmanager
-def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "valid") -> Iterator[Sweeper]:
+def sweeper(
+    workers: int | None, cluster: Any, progress: bool, split: str = "valid", audit: bool = True
+) -> Iterator[Sweeper]:
     asked = _Request.read({"workers": workers, "split": split})
     if cluster is not None and workers is not None:
         raise ArchlabError("give `workers` for this machine or `cluster` for Dask, not both")
@@ -105,12 +117,12 @@ def sweeper(workers: int | None, cluster: Any, progress: bool, split: str = "val
         raise ArchlabError("under torchrun, its processes train every run, so there is no `cluster`")
     with progress_bar(1, "runs", "run", progress and ranks.first) as bar:
         if ranks.size > 1:
-            yield Sweeper(Together(ranks), bar, split)
+            yield Sweeper(Together(ranks), bar, split, audit)
         elif cluster is None:
-            yield Sweeper(Local(asked.workers), bar, split)
+            yield Sweeper(Local(asked.workers), bar, split, audit)
         else:
             with connect(cluster) as executor:
-                yield Sweeper(executor, bar, split)
+                yield Sweeper(executor, bar, split, audit)
 
 
 def _without_others(
@@ -168,6 +180,7 @@ def sweep(
     corpus: CorpusLike | None = None,
     *,
     split: str = "valid",
+    audit: bool = True,
     workers: int | None = None,
     cluster: Any = None,
     progress: bool = True,
@@ -177,6 +190,7 @@ def sweep(
 
     Returns a row for each, with the settings that it gave. `score` is the loss on `split`, and NaN
     for a diverged run. `workers=1` trains in this process; `cluster` is a Dask scheduler's address.
+    A trained model that fails the audit is refused, unless you pass `audit=False`.
     """
     runs = list(runs)
     if not runs:
@@ -185,7 +199,7 @@ def sweep(
     ruled = (job for job, spec in zip(jobs, runs, strict=True) if {**settings, **spec}.get("protocol"))
     for message in filter(None, dict.fromkeys(job.repeated_text for job in ruled)):
         warn(message)
-    with sweeper(workers, cluster, progress, split) as runner:
+    with sweeper(workers, cluster, progress, split, audit) as runner:
         table = runner.table(runner.settle(jobs), [job.variant for job in jobs])
     for name in dict.fromkeys(name for spec in runs for name in spec if name not in table):
         pairs = zip(jobs, runs, strict=True)  # `size` is shorthand, which a job's settings do not keep

@@ -45,7 +45,7 @@ def identity(job: Job, tuned: bool) -> str:
     """What makes it this idea at this size, whatever its name, seed, machine or tuned rate."""
     moot = "seed", "device", "precision", "lr" * tuned
     own = {name: x for name, x in job.settings.identity().items() if name not in moot}
-    return json_hash([own, job.corpus.hash])
+    return json_hash([own, job.corpus.hash, job.dependencies.identity])
 
 
 def _caveat(study: Any, label: str) -> str:

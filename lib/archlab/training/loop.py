@@ -15,18 +15,20 @@ from torch import Tensor, nn
 from archlab import moved
 from archlab.errors import ArchlabError
 from archlab.models.parts import attributes
-from archlab.models.parts.user_part import attributes_kept, user_parts
-from archlab.seeding import seeded
-from archlab.training.config import TrainingConfig
+from archlab.models.parts.user_part import state_kept, user_parts
+from archlab.seeding import replay_point, seeded
+from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.hardware import keep_freed_memory, true_fp32
 from archlab.training.hooks import hooks, users_code
 from archlab.training.optimizers import Optimizers, lr_at
 from archlab.training.ranks import ALONE, Ranks
 from archlab.training.rules import Batch, make_rule
+from archlab.training.scoring import Scored, score
 
 Row = dict[str, float]
 Callback = Callable[[nn.Module, Row], Mapping[str, float] | None]
 
+ESTIMATE = "val_estimate"  # in the history: the validation loss on a sample, which decides nothing
 # A run has diverged when its loss is over this many times its first, plus 1, at the end or for this
 # many steps in a row.
 _BLOW_UP, _BLOW_UP_STEPS = 2.0, 20
@@ -61,6 +63,7 @@ class Trainer:
         self._seeded = partial(seeded, settings.seed, device=self.device, libraries=bool(self.code))
         self.history: list[Row] = []
         self.between_steps = True  # whether state() and history agree, and so may be saved
+        self.curve: Mapping[int, int] = {}  # the steps that get an ESTIMATE, and on how many tokens
         self._best: dict[str, Tensor] = {}
 
     def step(self, callbacks: Sequence[Callback] = ()) -> Row:
@@ -82,8 +85,27 @@ class Trainer:
         self.model.zero_grad()
         for hook in self._hooks["before_step"]:
             hook(self.model, step=index)
-        parameters = list(self.model.parameters())
-        numbers = {"loss": self.ranks.add_up(self._backward(index), parameters)}
+        replay = replay_point(self.device)
+
+        def closure() -> Tensor:
+            self.model.zero_grad()
+            with replay(), torch.enable_grad():  # the same dropout
+                return _total(self._gradients(index))
+
+        numbers = self._gradients(index)
+        row = {"step": index + 1, "loss": numbers["loss"], "lr": lr_at(index, settings)} | numbers
+        if math.isfinite(row["loss"] + row["grad_norm"]):  # otherwise the weights are left as they were
+            self.optimizers.step(row["lr"], closure, _total(numbers))
+        if self.timed_alone and self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        row["seconds"] = time.perf_counter() - began + (self.history[-1]["seconds"] if index else 0.0)
+        return row
+
+    def _gradients(self, index: int) -> Row:
+        """Leave a step's clipped gradients. Returns their norm before clipping, and the terms of its loss."""
+        parameters, clip = list(self.model.parameters()), self.settings.grad_clip
+        loss, auxiliary = self.ranks.add_up(self._backward(index), parameters)
+        numbers = {"loss": loss} | ({"auxiliary_loss": auxiliary} if self.rule.auxiliary else {})
         self.ranks.copy_first(self._learned_locally())
         for hook in self._hooks["penalty"]:
             cost = hook(self.model, step=index)
@@ -91,31 +113,31 @@ class Trainer:
                 raise hook.fault("should return a tensor of one number")
             if cost.requires_grad:
                 cost.backward()
+            elif cost != 0:
+                raise hook.fault("returns a penalty with no gradient, which would teach nothing,")
             numbers["penalty"] = numbers.get("penalty", 0.0) + cost.detach().reshape(())
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         # The step's one wait for a GPU, which then runs the optimizer while the host starts on the next.
         read = torch.stack([x.to(self.device, torch.float32) for x in (norm, *numbers.values())]).tolist()
-        row = {"step": index + 1, "loss": read[1], "lr": lr_at(index, settings), "grad_norm": read[0]}
-        row |= dict(zip(numbers, read[1:], strict=True))
-        if math.isfinite(row["loss"] + row["grad_norm"]):  # otherwise the weights are left as they were
-            if 0 < settings.grad_clip < row["grad_norm"]:
-                nn.utils.clip_grads_with_norm_(parameters, settings.grad_clip, norm)
-            self.optimizers.step(row["lr"])
-        if self.timed_alone and self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        row["seconds"] = time.perf_counter() - began + (self.history[-1]["seconds"] if index else 0.0)
-        return row
+        if 0 < clip < read[0] < math.inf:
+            nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+        return dict(zip(("grad_norm", *numbers), read, strict=True))
 
     def _backward(self, index: int) -> Tensor:
-        """Leave the gradients of this process's rows, and return their part of the step's loss."""
+        """Leave the gradients of this process's rows. Returns their part of the loss and the auxiliary loss.
+
+        Every target of the step counts the same, however its rows are shared among batches and processes.
+        """
         count, loss = self.settings.grad_accum, torch.zeros((), device=self.device)
+        batches = [self.task.batch(part) for part in range(index * count, (index + 1) * count)]
+        targets = sum(map(_targets, batches))
+        self.rule.auxiliary.clear()
         # Each process draws its own dropout, and all keep the same stream for the rest of the step.
         with self._seeded("dropout", index, self.ranks.rank) if self.ranks.size > 1 else nullcontext():
-            for part in range(index * count, (index + 1) * count):
-                rows, share = self.ranks.rows(self.task.batch(part))
-                if share:
-                    loss = loss + self.rule.backward(self.model, self._moved(rows), count / share, index)
-        return loss
+            for rows in map(self.ranks.rows, batches):
+                if own := _targets(rows):
+                    loss = loss + self.rule.backward(self.model, self._moved(rows), targets / own, index)
+        return torch.stack([loss, sum(self.rule.auxiliary, torch.zeros_like(loss))])
 
     def _learned_locally(self) -> Iterator[Tensor]:
         for layer in self.model.modules():
@@ -139,22 +161,25 @@ class Trainer:
                 with hook.blamed("should return a dict of numbers"):
                     row |= _new_numbers(dict(measured or {}), row)
 
-    def _score(self, limit: int | None = None) -> dict[str, float]:
-        with attributes_kept(self.model), self._seeded("scoring"):
-            return self.ranks.from_first(lambda: self.task.score(self.model, "valid", limit))
+    def _loss_on(self, tokens: int | None) -> float:
+        return self.ranks.from_first(lambda: score(self.task, self.model, "valid", tokens).scores["loss"])
 
     def _estimate(self, row: Row) -> None:
-        every, step = self.settings.eval_every, row["step"]
+        every, step = self.settings.eval_every, int(row["step"])
+        if step in self.curve:
+            with self.optimizers.evaluating():
+                row[ESTIMATE] = self._loss_on(self.curve[step])
         if every and (step % every == 0 or step == self.settings.steps):
-            row["val_loss"] = self._score(self.settings.eval_tokens)["loss"]
-            if self.settings.patience and row["val_loss"] < min(self._estimates(), default=math.inf):
-                self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
+            with self.optimizers.evaluating():
+                row["val_loss"] = self._loss_on(self.settings.eval_tokens)
+                if self.settings.patience and row["val_loss"] < min(self._estimates(), default=math.inf):
+                    self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
     @contextmanager
     def _measuring(self, step: float, who: str) -> Iterator[None]:
         edits = [weight._version for weight in self.model.parameters()]
         try:
-            with self._seeded("diagnostics", step), attributes_kept(self.model):
+            with self._seeded("diagnostics", step), state_kept(self.model):
                 yield
         finally:
             unchanged = edits == [weight._version for weight in self.model.parameters()]
@@ -190,11 +215,13 @@ class Trainer:
             return len(estimates) - 1 - estimates.index(min(estimates)) >= self.settings.patience
         return False
 
-    def final_score(self) -> dict[str, float]:
-        """On the whole validation split, with the best weights if early stopping kept any."""
+    def finish(self) -> Scored:
+        """Leave the final weights, or the best if early stopping kept any, and score them on validation."""
+        self.between_steps = False
+        self.optimizers.finish()
         if self._best:
             self.model.load_state_dict(self._best)
-        return self._score()
+        return self.ranks.from_first(lambda: score(self.task, self.model, "valid"))
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         state = {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
@@ -225,6 +252,14 @@ class Trainer:
         found = [getattr(holder, "hook", None) for holder in (self.optimizers, self.rule)]
         found += [hook for its in self._hooks.values() for hook in its]
         return {hook.slot: vars(hook.own) for hook in found if hook and hook.users}
+
+
+def _targets(batch: Batch) -> int:
+    return int((batch[-1] != IGNORED).sum())
+
+
+def _total(numbers: Row) -> Tensor:
+    return torch.tensor(sum(x for name, x in numbers.items() if name != "grad_norm"))
 
 
 def _new_numbers(measured: Mapping[str, Any], row: Row) -> Row:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -52,20 +52,53 @@ class Optimizers:
         self._parameters = dict(model.named_parameters())
         groups = parameter_groups(model, settings)
         self.hook = next(iter(hooks("optimizer", settings, loaded, param_groups=groups)), None)
-        self.ignores_rate = False  # whether a user's was given a rate of its own, which groups override
         self._parts = [self._checked(self.hook, settings)] if self.hook else _built_in(groups, settings)
         self._scales = [
             float(group["lr"]) / settings.lr if self.hook else lr_scale(group["role"], settings)
             for group in self._groups()
         ]
 
+        self._switch("train")
+
+    def _held(self) -> list[torch.optim.Optimizer]:
+        """Any optimizers that a user's holds."""
+        held = [x for name, x in vars(self._parts[0]).items() if self.hook and name not in _TORCHS]
+        return [x for x in tree_leaves(held) if isinstance(x, torch.optim.Optimizer)]
+
     def _groups(self) -> list[dict[str, Any]]:
-        """With those of any optimizers that a user's holds, since the schedule must reach them too."""
-        held = tree_leaves(
-            [x for name, x in vars(self._parts[0]).items() if self.hook and name not in _TORCHS]
-        )
-        inner = [x for x in held if isinstance(x, torch.optim.Optimizer)]
-        return [group for part in (*self._parts, *inner) for group in part.param_groups if "lr" in group]
+        """Held ones too, since the schedule must reach them."""
+        parts = *self._parts, *self._held()
+        return [group for part in parts for group in part.param_groups if "lr" in group]
+
+    def _having(self, mode: str) -> list[Any]:
+        """The user's optimizer if it has this method, or else those that it holds and that do."""
+        return [x for x in self._parts if hasattr(x, mode)] or [x for x in self._held() if hasattr(x, mode)]
+
+    def _switch(self, mode: str) -> None:
+        if self.hook:
+            with self.hook.blamed("fails", mode):
+                for part in self._having(mode):
+                    getattr(part, mode)()
+
+    def finish(self) -> None:
+        """Leave the weights that are to be scored. A schedule-free optimizer trains at others."""
+        self._switch("eval")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """`finish`, for a while. The way back rounds, so the weights that moved are then put back exactly."""
+        if not self._having("eval"):
+            yield
+            return
+        before = {weight: weight.detach().clone() for weight in self._parameters.values()}
+        self.finish()
+        before = {weight: value for weight, value in before.items() if not torch.equal(weight, value)}
+        try:
+            yield
+        finally:
+            self._switch("train")
+            for weight, value in before.items():
+                weight.detach().copy_(value)
 
     def _checked(self, hook: Hook, settings: TrainingConfig) -> torch.optim.Optimizer:
         if not isinstance(hook.own, torch.optim.Optimizer):
@@ -82,15 +115,44 @@ class Optimizers:
                 group for group in hook.own.param_groups if group.get("role", "vector") != "vector"
             ):
                 group["weight_decay"] = given["weight_decay"]
-        self.ignores_rate = given.get("lr", settings.lr) not in (settings.lr, usual.get("lr"))
+        if given.get("lr", settings.lr) not in (settings.lr, usual.get("lr")) and all(
+            group["lr"] == settings.lr * lr_scale(group.get("role", ""), settings)
+            for group in hook.own.param_groups
+        ):
+            raise hook.fault(
+                f"has the rate {given['lr']}, which each group's own overrides; pass `lr` instead,"
+            )
         return hook.own
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, closure: Callable[[], Tensor], loss: Tensor) -> None:
+        """The gradients of `loss` are in place. `closure` works out both again."""
         for group, scale in zip(self._groups(), self._scales, strict=False):
             group["lr"] = lr * scale
-        for part in self._parts:
-            with self.hook.blamed("fails", "step") if self.hook else nullcontext():
+        if not self.hook:
+            for part in self._parts:
                 part.step()
+            return
+        asks = any(
+            one.name == "closure" or one.default is one.empty for one in parameters(self.hook.own.step)
+        )
+        with self.hook.blamed("fails", "step"):
+            self.hook.own.step(*[self._lazily(closure, loss)] if asks else [])
+
+    def _lazily(self, closure: Callable[[], Tensor], loss: Tensor) -> Callable[[], Tensor]:
+        """Most optimizers call a closure first of all, if they get one. That should cost no second pass."""
+
+        def tensors() -> list[Tensor]:
+            found = (x for weight in self._parameters.values() for x in (weight, weight.grad))
+            return [x.detach().to_dense() for x in found if x is not None]
+
+        before = [x.clone() for x in tensors()]
+
+        def lazy() -> Tensor:
+            known = len(now := tensors()) == len(before) and all(map(torch.equal, now, before))
+            before.clear()
+            return loss if known else closure()
+
+        return lazy
 
     def state(self) -> dict[str, Tensor]:
         """Flat tensors named `parameter/moment`. A user's optimizer is saved whole, with the other hooks."""

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from archlab.errors import ArchlabError
 from archlab.files import torchrun_rank
-from archlab.training.config import IGNORED
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=12)  # the others wait while the first scores; torchrun ends them if it dies
@@ -54,12 +53,9 @@ class Ranks:
             dist.all_gather_object(found, value)
         return found
 
-    def rows(self, batch: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], float]:
-        """This process's rows, and their share of the batch's scored targets."""
-        if self.size == 1:
-            return tuple(batch), 1.0
-        own = tuple(part.tensor_split(self.size)[self.rank] for part in batch)
-        return own, int((own[-1] != IGNORED).sum()) / int((batch[-1] != IGNORED).sum())
+    def rows(self, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """This process's."""
+        return tuple(part.tensor_split(self.size)[self.rank] for part in batch)
 
     def add_up(self, loss: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """Sum the loss and each gradient over the processes. A gradient that none of them has stays None."""

@@ -23,6 +23,7 @@ class Rule(ABC):
     def __init__(self, settings: TrainingConfig) -> None:
         self.settings = settings
         self.matrices: dict[str, Tensor] = {}  # what a rule must store
+        self.auxiliary: list[Tensor] = []  # the auxiliary losses of the step, for its history
         self._computing = partial(computing, torch.device(settings.device), settings.precision, settings.fast)
 
     @abstractmethod
@@ -31,6 +32,12 @@ class Rule(ABC):
 
         Without a `step` it is a measurement, and the rule stays as it was.
         """
+
+    def _sum(self, extras: list[Tensor], parts: float) -> Tensor:
+        """A batch's auxiliary losses, as its share of the step's."""
+        total = sum(extras[1:], extras[0]) / parts
+        self.auxiliary.append(total.detach())
+        return total
 
 
 class Backprop(Rule):
@@ -43,13 +50,17 @@ class Backprop(Rule):
     def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
         with self._computing(), auxiliary_losses(model) as extras:
             loss = self._loss(model, batch) / parts
-        total = sum((extra / parts for extra in extras), loss)
+        total = loss + self._sum(extras, parts) if extras else loss
         if self.hook is None:
             total.backward()
-        else:
-            self.hook(model, total, batch=batch, step=step)
-            if all(weight.grad is None for weight in model.parameters()):
-                raise self.hook.fault("should leave gradients in the parameters' `.grad`,")
+            return loss.detach()
+        earlier = {weight: weight.grad for weight in model.parameters() if weight.grad is not None}
+        model.zero_grad()  # a rule may assign to `.grad`, which would lose the step's earlier batches
+        self.hook(model, total, batch=batch, step=step)
+        if all(weight.grad is None for weight in model.parameters()):
+            raise self.hook.fault("should leave gradients in the parameters' `.grad`,")
+        for weight, gradient in earlier.items():
+            weight.grad = gradient if weight.grad is None else gradient + weight.grad
         return loss.detach()
 
 

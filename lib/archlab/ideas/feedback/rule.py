@@ -94,7 +94,7 @@ class Blockwise(Rule):
             ):
                 output = stages[index](x)
             if extras:
-                (sum(extras) / parts).backward(retain_graph=True)  # type: ignore[union-attr]
+                self._sum(extras, parts).backward(retain_graph=True)
             if outputs:
                 for layer in list(outputs):  # each is freed as it is used, since memory is the rule's point
                     output = outputs.pop(layer)

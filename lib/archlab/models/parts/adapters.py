@@ -39,10 +39,8 @@ class UserPositions(UserPart):
 
     def forward(self, method: str, *given: Any) -> Any:
         self.calls += 1
-        with self.blamed("fails", method=method):
-            output = getattr(self.own, method)(*given)
-        self.gather_losses()
-        return output
+        with self.gathering_losses(), self.blamed("fails", method=method):
+            return getattr(self.own, method)(*given)
 
     def has(self, method: str) -> bool:
         return callable(getattr(self.own, method, None))
@@ -179,7 +177,7 @@ class UserPasses(InLayer):
 
 class UserLoss(UserPart):
     def forward(self, logits: Tensor, targets: Tensor, hidden: Tensor | None) -> Tensor:
-        """The plain cross-entropy, with no gradient. What trains is the user's, as `auxiliary_loss`."""
+        """The plain cross-entropy, with no gradient. `auxiliary_loss` makes it up to the user's."""
         if hidden is None and "hidden" in self.asks:
             raise self.fault("asks for `hidden`, which a whole model of your own does not give,")
         logits, targets = (
@@ -192,5 +190,5 @@ class UserLoss(UserPart):
         loss = self.shaped(self.call(logits, targets, hidden=hidden), ())
         if logits.requires_grad and not loss.requires_grad:
             raise self.fault("returns a loss with no gradient", returning=True)
-        self.auxiliary_loss = loss if self.auxiliary_loss is None else loss + self.auxiliary_loss
+        self.auxiliary_loss = loss - plain + (0 if self.auxiliary_loss is None else self.auxiliary_loss)
         return plain

@@ -46,7 +46,11 @@ class Snapshots:
         if id(value) in self._names:
             return ["weight", self._names[id(value)]]
         ours = type(value).__module__.startswith("archlab.")
-        if ours or id(value) in within or isinstance(value, nn.Parameter | ModuleType):
+        if (
+            ours
+            or id(value) in within
+            or isinstance(value, nn.Parameter | nn.UninitializedBuffer | ModuleType)
+        ):
             return ["left", ""]
         within = (*within, id(value))
         if isinstance(value, Tensor):
@@ -111,12 +115,12 @@ class Snapshots:
             self.lossy |= kind != "left" or content == _ITERATOR or (bool(content) and snapshot != _left(old))
         return old
 
-    def of_modules(self, modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Any]:
-        """Each plain attribute and unsaved buffer of the modules that torch did not write, by its path."""
+    def of_modules(self, modules: Iterable[tuple[str, nn.Module]], buffers: bool = False) -> dict[str, Any]:
+        """What torch does not save of the modules that it did not write, by path. Perhaps all buffers too."""
         return {
             f"{path}:{name}": self.take(holder[name])
             for path, module in modules
-            for name, holder in _plain(module)
+            for name, holder in (*_plain(module), *((x, module._buffers) for x in module._buffers if buffers))
         }
 
     def into_modules(self, snapshot: Mapping[str, Any], modules: Iterable[tuple[str, nn.Module]]) -> None:

@@ -1,52 +1,16 @@
 """Users' classes and functions by fingerprint, with a copy that later edits cannot reach."""
 
 import inspect
-import io
-import marshal
 import pickle
-import re
-import sys
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType
 from typing import Any
-
-import cloudpickle
 
 from archlab.errors import ArchlabError
 from archlab.models.base_config import Part
-from archlab.models.parts.fingerprint import Fingerprint, is_cached_function
+from archlab.models.parts.copying import pickled
+from archlab.models.parts.fingerprint import Fingerprint
 from archlab.models.parts.slots import name_of, underlying
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if is_cached_function(value):  # pickle would look for it by name
-            return _cached, (value.__wrapped__,)
-        if isinstance(value, CodeType):  # with its file's name, so that an error can quote the line
-            return marshal.loads, (marshal.dumps(value),)
-        recipe = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(recipe, tuple):
-            # With its tracking id, loading a class would overwrite the live one and freeze its globals.
-            given = (None if isinstance(x, str) and re.fullmatch("[0-9a-f]{32}", x) else x for x in recipe[1])
-            return recipe[0], tuple(given), *recipe[2:]
-        return recipe
-
-
-def _cached(function: Any) -> Any:
-    return lru_cache(function)
-
-
-def _pickled(code: dict[str, Any], modules: set[str]) -> bytes:
-    buffer = io.BytesIO()
-    with ExitStack() as by_value:  # a worker may lack the user's modules, or hold older ones
-        for name in (modules & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-            by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        _Pickler(buffer).dump(code)
-    return buffer.getvalue()
 
 
 def changed(code: dict[str, Any]) -> bool:
@@ -92,7 +56,7 @@ def capture(*parts: Any) -> list[str]:
     known, copy, fault = KNOWN.get(frozenset(live)), None, ""
     if live and (known is None or known.live != live):
         try:
-            copy = _pickled(live, {name for one in found for name in one.modules})
+            copy = pickled(live)
         except Exception as error:
             fault = f"{' or '.join(map(name_of, parts))} refers to something that cannot be copied ({error})"
         objects = any(not inspect.isroutine(x) and not inspect.isclass(x) for x in map(underlying, parts))

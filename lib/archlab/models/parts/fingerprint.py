@@ -13,20 +13,19 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import archlab
-from archlab import moved
 from archlab.errors import ArchlabError
+from archlab.models.parts.bytecode import globals_read, imports, nested_code, outline
 from archlab.models.parts.slots import name_of
-from archlab.plugins import PACKAGE, edited_ideas
 
 _ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _STANDARD, _CACHED = Path(inspect.__file__).parent, type(lru_cache(print))
@@ -36,44 +35,64 @@ _BOOKKEEPING |= {"__annotations_cache__", "__firstlineno__", "__slotnames__", "_
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "_abc_impl"}
 
 
+_OF_TORCHRUN = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"}  # which differ within one run
+
+
 def is_installed(name: str | None, members: Mapping[str, Any] = {}) -> bool:
     """Whether a module is Python's, archlab's or a package's, and so not the user's to edit."""
     package = (name or "").partition(".")[0]
     homes = [members, *(vars(sys.modules[key]) for key in (name, package) if key in sys.modules)]
-    file = next((Path(home["__file__"]) for home in homes if home.get("__file__")), None)
+    file = next((home["__file__"] for home in homes if home.get("__file__")), None)
     if package in ("archlab", "__main__"):
         return package == "archlab"
-    if file is None:
-        return package in sys.stdlib_module_names
-    return bool({"site-packages", "dist-packages"} & {*file.parts}) or file.is_relative_to(_STANDARD)
+    return package in sys.stdlib_module_names if file is None else _is_installed_file(file)
+
+
+@cache
+def _is_installed_file(name: str) -> bool:
+    file = Path(name)
+    packaged = bool({"site-packages", "dist-packages"} & {*file.parts}) or file.suffix in (".so", ".pyd")
+    return packaged or file.is_relative_to(_STANDARD)
 
 
 def is_cached_function(value: Any) -> bool:
     return isinstance(value, _CACHED)
 
 
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
+def compiled_from(value: Any) -> Any:
+    """The function inside one that `torch.compile` made. None for anything else."""
+    made = isinstance(value, FunctionType) and value.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return vars(value).get("_torchdynamo_orig_callable") if made else None
 
 
 class Fingerprint:
-    """`digest` of a class or function, and what it reaches: the user's own `modules`, and any `classes`."""
+    """`digest` of a class, a function or a module, and what it reaches."""
 
     def __init__(self, kind: Any) -> None:
-        self.modules: set[str] = set()
-        self.classes: list[type] = []
+        self.definitions: list[Any] = []  # the user's classes and functions
+        self.classes: list[type] = []  # anyone's
+        self.imported: set[str] = set()  # the user's modules that a function imports as it runs
+        self.variables: set[str] = set()  # of the environment, that a function may read
         self.has_weights = False  # whether it reaches a layer that is built already
         self._hash = hashlib.sha256()
         self._open: list[int] = []
         self._code_seen: dict[int, int] = {}
+        self._in_modules = 0  # above 0 it meets things only because a module holds them, and refuses none
         try:
             self._add(kind)
         except RecursionError:
             raise ArchlabError(f"{name_of(kind)} refers to objects that are nested too deeply") from None
         self.digest = self._hash.hexdigest()[:16]
+
+    @property
+    def functions(self) -> set[tuple[str, str]]:
+        """The module and the name of each of the user's, with the functions inside them."""
+        found = (x for x in self.definitions if isinstance(x, FunctionType))
+        return {
+            (x.__globals__.get("__name__", ""), code.co_qualname)
+            for x in found
+            for code in nested_code(x.__code__)
+        }
 
     def _write(self, *atoms: Any) -> None:
         self._hash.update(repr(atoms).encode("utf-8", "backslashreplace"))
@@ -92,8 +111,8 @@ class Fingerprint:
     def _add_one(self, value: Any) -> None:
         if isinstance(value, ModuleType):
             self._module(value, ())
-        elif isinstance(value, FunctionType) and "_torchdynamo_orig_callable" in vars(value):  # compiled
-            self._add(vars(value)["_torchdynamo_orig_callable"])
+        elif plain := compiled_from(value):
+            self._add(plain)
         elif isinstance(value, FunctionType) and "hooked" in vars(value):  # an optimizer's step, once used
             self._add(vars(value)["__wrapped__"])
         elif isinstance(value, torch.jit.ScriptFunction):
@@ -128,12 +147,12 @@ class Fingerprint:
         try:
             recipe: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # a lock, an open file, or one of torch's operators
-            if callable(value) and type(value).__module__ != "torch._ops":
+            if callable(value) and type(value).__module__ != "torch._ops" and not self._in_modules:
                 raise ArchlabError(
                     f"your part calls a {type(value).__name__}, inside which an edit would go unseen; "
                     "use a plain function"
                 ) from None
-            recipe = str(value) if callable(value) else ()
+            recipe = str(value) if type(value).__module__ == "torch._ops" else ()
         parts = [recipe] if isinstance(recipe, str) else recipe
         self._add(type(value), *(list(part) if isinstance(part, Iterator) else part for part in parts))
 
@@ -145,59 +164,89 @@ class Fingerprint:
         if id(value) in self._code_seen:
             self._write("again", self._code_seen[id(value)])
         elif is_installed(home, {} if is_class else value.__globals__):
-            self._write(*moved.first_name(home, value.__qualname__), _version(home))
+            self._installed(home, value.__qualname__)
             if not is_class and "<locals>" in value.__code__.co_qualname:  # it may hold the user's function
                 self._add(*map(_as_configured, _closure(value)))
         else:
             self._code_seen[id(value)] = len(self._code_seen)
-            self.modules.add(home)
+            self.definitions.append(value)
             self._class(value) if is_class else self._function(value)
 
+    def _installed(self, module: str, name: str = "") -> None:
+        """archlab's own names count without their module, so that they can move."""
+        self._write("archlab" if module.startswith("archlab.") else module, name, version(module))
+
     def _class(self, kind: type) -> None:
-        members = sorted((name, member) for name, member in vars(kind).items() if name not in _BOOKKEEPING)
-        self._add(kind.__name__, kind.__bases__, members)
+        self._add(kind.__name__, type(kind), kind.__bases__, class_members(kind))
 
     def _function(self, function: FunctionType) -> None:
-        codes = list(nested_code(function.__code__))
+        codes, outer = list(nested_code(function.__code__)), function.__globals__
         for code in codes:
-            self._write(code.co_code, code.co_names, code.co_varnames, code.co_exceptiontable)
-            self._write(code.co_argcount, code.co_kwonlyargcount)
-            self._add(*(constant for constant in code.co_consts if not isinstance(constant, CodeType)))
+            text, constants = outline(code)
+            self._write(text)
+            self._add(*constants)
         self._add(function.__defaults__, function.__kwdefaults__)
-        steps = [step for code in codes for step in dis.get_instructions(code)]
-        for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
-            self._write(_version(_imported(name, function)))
-        named = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        if hidden := {"globals", "eval", "exec"} & named.keys() - function.__globals__.keys():
+        # The same name may be a global in one place, and belong to an enclosing function in another.
+        values = {name: outer[name] for code in codes for name in globals_read(code) if name in outer}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                values[name] = cell.cell_contents
+        names = tuple(name for code in codes for name in code.co_names)
+        texts = [x for code in codes for x in outline(code)[1] if isinstance(x, str)]
+        texts += [x for x in (*values.values(), *(function.__defaults__ or ())) if isinstance(x, str)]
+        if {"environ", "getenv"} & {*names}:
+            self.variables |= {x for x in texts if x.isidentifier()} - _OF_TORCHRUN
+        if not self._in_modules:
+            self._refuse_lookups(function, values)
+            self._note_imports(
+                function, texts if {"import_module", "__import__", "modules"} & {*names} else []
+            )
+        if any(value is archlab for value in values.values()):  # as in `archlab.Attention`
+            steps = [x for code in codes for x in dis.get_instructions(code)]
+            named = (after.argval for one, after in pairwise(steps) if values.get(str(one.argval)) is archlab)
+            self.classes += [x for name in named if isinstance(x := getattr(archlab, str(name), None), type)]
+        for value in (*(values[name] for name in sorted(values)), *vars(function).values()):
+            self._module(value, (*names, *texts)) if isinstance(value, ModuleType) else self._add(value)
+
+    def _refuse_lookups(self, function: FunctionType, values: Mapping[str, Any]) -> None:
+        named = {name for code in nested_code(function.__code__) for name in globals_read(code)}
+        if hidden := {"globals", "eval", "exec"} & named - values.keys():
             raise ArchlabError(
                 f"{function.__qualname__} uses {min(hidden)}(), behind which an edit would go unseen; "
                 "name what it calls, or look that up in a dict"
             )
-        for first, second in pairwise(steps):  # as in `archlab.Attention`
-            if first.opname == "LOAD_GLOBAL" and function.__globals__.get(first.argval) is archlab:
-                found = getattr(archlab, str(second.argval), None)
-                self.classes += [found] if isinstance(found, type) else []
-        values = [function.__globals__[name] for name in named if name in function.__globals__]
-        attributes = tuple(name for code in codes for name in code.co_names)
-        for value in (*values, *_closure(function), *vars(function).values()):
-            self._module(value, attributes) if isinstance(value, ModuleType) else self._add(value)
+
+    def _note_imports(self, function: FunctionType, texts: list[str]) -> None:
+        """`texts` may be names of modules too, and count if such a module is loaded."""
+        for name in (name for code in nested_code(function.__code__) for name in imports(code)):
+            with suppress(ImportError):  # it may be optional, or a name inside a module
+                name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+                if is_installed(importlib.import_module(name).__name__):
+                    self._write(version(name))
+                texts = [*texts, name]
+        self.imported |= {x for x in {*texts} & sys.modules.keys() - {"__main__"} if not is_installed(x)}
 
     def _module(self, module: ModuleType, attributes: tuple[str, ...]) -> None:
+        """One of the user's counts whole, as it is loaded, since any of its names may be looked up."""
         if is_installed(module.__name__, vars(module)):
-            self._write(moved.first_module(module.__name__), _version(module.__name__))
-            if module.__name__ == "archlab":  # which hands out some of the ideas' parts
-                homes = (f"archlab.{moved.TOP_LEVEL[x]}" for x in attributes if x in moved.TOP_LEVEL)
-                self._add(*filter(None, map(_version, homes)))
-            return
-        self.modules.add(module.__name__)
-        with suppress(OSError):
-            self._write(Path(vars(module).get("__file__") or "").read_bytes().splitlines())
-        # The file may have been edited since it was imported, so what is loaded counts as well.
+            return self._installed(module.__name__)
+        if id(module) in self._code_seen:
+            self._write("again", self._code_seen[id(module)])
+            return None
+        self._code_seen[id(module)] = len(self._code_seen)
+        self._in_modules += 1
         for name, value in sorted(vars(module).items()):
-            if isinstance(value, ModuleType) and name in attributes:
-                self._module(value, tuple(other for other in attributes if other != name))
-            elif name in attributes or not (attributes or name.startswith("__")):
-                self._add(name, value)
+            if not isinstance(value, ModuleType):
+                self._add(*(name, value) * (not name.startswith(("__", "@"))))
+            # A package gains an attribute whenever anything imports one of its modules.
+            elif name in attributes or value.__name__ != f"{module.__name__}.{name}":
+                self._module(value, attributes)
+        self._in_modules -= 1
+        return None
+
+
+def class_members(kind: type) -> list[tuple[str, Any]]:
+    return sorted((name, member) for name, member in vars(kind).items() if name not in _BOOKKEEPING)
 
 
 def _home(kind: type) -> str:
@@ -221,23 +270,8 @@ def _as_configured(value: Any) -> Any:
     return {name: item for name, item in vars(value).items() if not name.startswith("prev")}
 
 
-def _version(module: str) -> str:
+def version(module: str) -> str:
     package = module.partition(".")[0]
-    if module.startswith(f"{PACKAGE}."):
-        return edited_ideas().get(module.split(".")[2], "")
     if package in ("archlab", "torch") or package not in sys.modules:  # a run's id has those two already
         return ""
     return str(vars(sys.modules[package]).get("__version__", ""))
-
-
-def _imported(name: str, function: FunctionType) -> str:
-    """A module that is imported inside a function would be a worker's own, perhaps older, copy."""
-    package = name.partition(".")[0]
-    if package and package not in sys.modules and importlib.util.find_spec(package) is None:
-        return package
-    if not package or not is_installed(importlib.import_module(package).__name__):
-        raise ArchlabError(
-            f"{function.__qualname__} imports your module {name or '.'} inside its body, where an edit to it "
-            "would go unseen; import it at the top of the file or cell"
-        )
-    return package

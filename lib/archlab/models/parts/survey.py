@@ -12,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from archlab.errors import ArchlabError
 from archlab.models.parts.code import changed
+from archlab.models.parts.copying import uncompiled
 from archlab.models.parts.site import Survey
 from archlab.models.parts.user_part import UserPart, user_parts
 from archlab.seeding import seeded
@@ -37,6 +38,11 @@ def throwaway() -> Any:
 
 def is_throwaway() -> bool:
     return _throwaway.get()
+
+
+def forget() -> None:
+    """A file that a part reads may have changed its layers."""
+    _surveys.clear()
 
 
 def surveyed(key: str, make: Callable[[], Any]) -> Survey:
@@ -103,7 +109,7 @@ def _calls(model: Any, parts: list[UserPart], device: torch.device) -> dict[Any,
     def note(part: nn.Module, given: Any, output: Tensor) -> None:
         calls.setdefault(part, (given[0], output))
 
-    with ExitStack() as hooks, seeded("survey", device=device, libraries=True):
+    with ExitStack() as hooks, seeded("survey", device=device, libraries=True), uncompiled():
         for part in parts:
             hooks.enter_context(part.register_forward_hook(note))
         shape = 2, model.config.max_seq_len, *model.token_shape

@@ -36,7 +36,8 @@ class UserPart(Enclosed):
         self.forward_pass, self.vocab_size = site.forward_pass, site.vocab_size
         self.auxiliary_loss: Tensor | None = None
         self.calls = 0
-        self.inert_loss = False  # whether it has left an auxiliary loss that can have no gradient
+        self.inert_loss = False  # whether its last call left an auxiliary loss that has no gradient
+        self._counted: list[dict[str, Any]] = []  # the places in which its last call left such losses
         self.lost_state = False  # whether the weights last loaded came with state that could not be put back
         self.register_buffer("_here", torch.empty(0), persistent=False)  # it moves with the model
         more |= {"vocab_size": site.vocab_size, "layer_index": site.layer_index, "common": site.common}
@@ -110,22 +111,27 @@ class UserPart(Enclosed):
             own, method = self.own.forward_cached, "forward_cached"
             asks, more = asked(own, self.part.kind), {"state": cache.slot()}
         wanted = {name: named[name] if name in named else self.offers(name, mask, like) for name in asks}
-        with self.blamed("fails", method=method):
-            output = own(*given, **wanted, **more)
-        self.gather_losses()
-        return output
+        with self.gathering_losses(), self.blamed("fails", method=method):
+            return own(*given, **wanted, **more)
 
-    def gather_losses(self) -> None:
+    @contextmanager
+    def gathering_losses(self) -> Iterator[None]:
+        """Around a call. A layer that it passes by, such as an expert with no tokens, then has none."""
+        while self._counted:
+            holder = self._counted.pop()
+            holder["auxiliary_loss"] = torch.zeros((), device=self._here.device)
+        yield
         losses = []
         for _, module in self.theirs():
             if (loss := getattr(module, "auxiliary_loss", None)) is not None:
                 if not isinstance(loss, Tensor | int | float) or torch.as_tensor(loss).numel() != 1:
                     raise self.fault("should leave one number as its auxiliary_loss")
-                self.inert_loss |= self.training and isinstance(loss, float) and loss != 0
                 losses.append(torch.as_tensor(loss, device=self._here.device).reshape(()))
                 if not hasattr(type(module), "auxiliary_loss") or "auxiliary_loss" in vars(module):
                     holder = module._buffers if "auxiliary_loss" in module._buffers else vars(module)
-                    holder["auxiliary_loss"] = losses[-1].detach()  # so that it is counted once
+                    holder["auxiliary_loss"] = losses[-1].detach()  # for a monitor to read
+                    self._counted.append(holder)
+        self.inert_loss = self.training and any(not x.requires_grad and bool(x != 0) for x in losses)
         self.auxiliary_loss = torch.stack(losses).sum() if losses else None
 
     def shaped(self, output: Any, shape: Any, method: str = "forward") -> Tensor:
@@ -174,11 +180,11 @@ def user_parts(model: nn.Module) -> list[UserPart]:
 
 
 @contextmanager
-def attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Put the parts' plain attributes back afterwards, so that measuring does not change training."""
+def state_kept(model: nn.Module) -> Iterator[None]:
+    """Put the parts' attributes and buffers back afterwards, so that measuring does not change training."""
     modules = [(f"{i}.{name}", x) for i, part in enumerate(user_parts(model)) for name, x in part.theirs()]
     snapshots = attributes.Snapshots()
-    before = snapshots.of_modules(modules)
+    before = snapshots.of_modules(modules, buffers=True)
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from archlab.diagnostics.probe import Path, Probe, change
+from archlab.leaks.probe import Path, Probe, change
 from archlab.models.parts.adapters import UserPositions
 from archlab.models.parts.blame import Line, fault, is_users
 from archlab.models.parts.user_part import UserPart, user_parts

@@ -1,23 +1,27 @@
 """Running someone's model repeatably, and measuring how far its logits move."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from archlab.errors import ArchlabError
 from archlab.models.modes import private_copy
-from archlab.models.parts.attributes import Snapshots
+from archlab.models.parts.attributes import Snapshots, same
 from archlab.models.parts.blame import PartError
+from archlab.models.parts.copying import uncompiled
 from archlab.seeding import seeded, stream
 from archlab.training.fast import computing
 from archlab.training.hardware import is_out_of_memory
 
 # Changes are relative to the spread of the logits. Rounding stays under these in each type.
-_ROUNDING = {"fp64": 1e-9, "fp32": 1e-4, "bf16": 0.25}
+ROUNDING = {"fp64": 1e-9, "fp32": 1e-4, "bf16": 0.25}
+_NOISE = ("rand", "randn", "uniform", "normal", "exponential")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,26 @@ class _Float64Watch(TorchFunctionMode):
         return result
 
 
+class _FrozenNoise(TorchDispatchMode):
+    """Makes noise the same for every token: dropout keeps all, and any other draw gives `level`."""
+
+    def __init__(self, level: float) -> None:
+        super().__init__()
+        self.level = level
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.rstrip("_").removesuffix("_like")
+        if name == "native_dropout":
+            return func(args[0], 0.0, False)
+        with seeded("frozen", device=args[0].device if args and isinstance(args[0], Tensor) else None):
+            result = func(*args, **(kwargs or {}))
+        if name in ("bernoulli", *_NOISE) and result.ndim:  # a single draw, for a whole layer, stays random
+            result.fill_(1 if name == "bernoulli" else self.level)
+        return result
+
+
 class Probe:
     """A private copy of a model whose every call starts from the same state, random state included."""
 
@@ -55,12 +79,25 @@ class Probe:
         self.device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
         if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in self.model.parameters()):
             self.model.float()  # rounding would pass for a leak, and swallow a small learning step
-        self._wide: Probe | None = None
         self._note_state()
 
     def _note_state(self) -> None:
-        self._buffers = {name: x.clone() for name, x in self.model.named_buffers() if not is_lazy(x)}
-        self._attributes = Snapshots().of_modules(self.model.named_modules())
+        self._state = Snapshots().of_modules(self.model.named_modules(), buffers=True)
+
+    def _restore_state(self) -> None:
+        Snapshots().into_modules(self._state, self.model.named_modules())
+
+    def has_counted(self) -> bool:
+        """Whether its last call changed a single number that the model keeps, as a count of steps is."""
+
+        def single(x: Any) -> bool:
+            return type(x) in (int, float) or (isinstance(x, list) and x[0] == "tensor" and x[1].numel() == 1)
+
+        now = Snapshots().of_modules(self.model.named_modules(), buffers=True)
+        return any(single(x) and not same(x, now.get(name)) for name, x in self._state.items())
+
+    def _forward(self, ids: Tensor) -> Any:
+        return self.model(ids)
 
     def warmed(self, ids: Tensor) -> "Probe":
         """After one batch, from which a lazy layer takes its size, and some layers their starting weights."""
@@ -81,19 +118,16 @@ class Probe:
 
     def logits(self, ids: Tensor, path: Path) -> Tensor:
         """[B, T] -> [B, T, V], with its graph if the path has gradients."""
-        Snapshots().into_modules(self._attributes, self.model.named_modules())
-        with torch.no_grad():
-            for name, buffer in self.model.named_buffers():
-                if name in self._buffers and buffer.shape == self._buffers[name].shape:
-                    buffer.copy_(self._buffers[name])
+        self._restore_state()
         self.model.train(path.training)
         with (
             seeded(self.seed, "audit", device=self.device, libraries=True),
             torch.set_grad_enabled(path.gradients),
             computing(self.device, path.precision, path.fast),
+            uncompiled(),
         ):
             try:
-                output = self.model(ids.to(self.device, copy=True))
+                output = self._forward(ids.to(self.device, copy=True))
             except PartError:
                 raise
             except Exception as error:
@@ -122,29 +156,71 @@ class Probe:
             return False
         return True
 
-    def dependence(self, ids: Tensor, other: Tensor, kept: Any, path: Path, before: Tensor) -> float:
-        """How far `before[kept]` moves when `ids` become `other`; 0 if that is only rounding.
+    def dependence(
+        self, ids: Tensor, other: Tensor, kept: Any, path: Path, before: Tensor, floor: float = 0.0
+    ) -> float:
+        """How far `before[kept]` moves when `ids` become `other`; 0 if an honest model could do that.
 
-        Honest arithmetic may mix in values that cancel (an FFT, a shared maximum). Its error shrinks
-        in float64 and a leak does not, however faint.
+        Random draws are dealt out in order, so dropout inside an expert falls on other tokens once a later
+        one goes elsewhere. A leak must therefore remain when the noise is frozen, low or high.
         """
         moved = change(before[kept], self.logits(other, path)[kept])
-        if moved == 0 or path.precision == "bf16":
-            return moved if moved > _ROUNDING[path.precision] else 0.0
-        wide_path = Path(path.training, path.gradients)
+        if moved <= (ROUNDING["bf16"] if path.precision == "bf16" else floor):
+            return 0.0
+        pair = ids, other, kept
+        return moved if any(self._remains(pair, path, _FrozenNoise(x)) for x in (0.02, 0.98)) else 0.0
+
+    def _remains(self, pair: Any, path: Path, noise: AbstractContextManager[Any]) -> bool:
+        """Whether a change is more than rounding, from values that cancel as in an FFT or a shared maximum.
+
+        That shrinks in float64 and a leak does not, however faint. Rounding can also tip a router that is
+        all but undecided, which it no longer does once the weights are nudged.
+        """
+        large = ROUNDING["bf16"] if path.precision == "bf16" else 100 * ROUNDING["fp32"]
+        with noise:
+            if (moved := self._moved(pair, path)) == 0:
+                return False
+        if moved > large or path.precision == "bf16":  # it may be on a path that float64 does not take
+            nudged = self._nudged
+            with noise:
+                return moved > large and nudged._moved(pair, path) > large / 10
         try:
-            self._wide = self._wide or Probe(
-                private_copy(self.model).cpu().double(), self.vocab_size, self.seed
-            )
-            with _Float64Watch() as watch:
-                wide = change(
-                    self._wide.logits(ids, wide_path)[kept], self._wide.logits(other, wide_path)[kept]
-                )
+            wide = self._wide
+            with noise, _Float64Watch() as watch:
+                moved = wide._moved(pair, Path(path.training, path.gradients))
         except (ArchlabError, MemoryError):  # it does not run in float64
-            return moved if moved > _ROUNDING["fp32"] else 0.0
-        leaks = wide > _ROUNDING["fp32" if watch.narrowed else "fp64"]
-        # A large change needs no second opinion: it may be on a path that float64 does not take.
-        return moved if leaks or moved > 100 * _ROUNDING["fp32"] else 0.0
+            return moved > ROUNDING["fp32"]
+        return moved > ROUNDING["fp32" if watch.narrowed else "fp64"]
+
+    def _moved(self, pair: tuple[Tensor, Tensor, Any], path: Path) -> float:
+        ids, other, kept = pair
+        return change(self.logits(ids, path)[kept], self.logits(other, path)[kept])
+
+    @cached_property
+    def _wide(self) -> "Probe":
+        self._restore_state()
+        return type(self)(private_copy(self.model).cpu().double(), self.vocab_size, self.seed)
+
+    @cached_property
+    def _nudged(self) -> "Probe":
+        self._restore_state()
+        model, generator = private_copy(self.model), stream(self.seed, "nudge")
+        for weight in (x.detach() for x in model.parameters() if x.is_floating_point()):
+            weight *= 1 + 1e-3 * torch.randn(weight.shape, generator=generator).to(weight)
+        return type(self)(model, self.vocab_size, self.seed)
+
+
+def altered(
+    ids: Tensor, where: object, vocab_size: int, generator: torch.Generator, flat: bool = False
+) -> Tensor:
+    """`ids` with each token at `where` made another. `flat` repeats one token, which moves a maximum."""
+    other = (ids + torch.randint(1, vocab_size, ids.shape, generator=generator)) % vocab_size
+    if flat:
+        token = int(other[0, -1])
+        other = torch.where(ids == token, other, token)
+    result = ids.clone()
+    result[where] = other[where]  # type: ignore[index]
+    return result
 
 
 def change(before: Tensor, after: Tensor) -> float:
