@@ -287,7 +287,7 @@ def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):
 
 
 def test_a_worker_with_other_numerics_is_refused(dask, text, monkeypatch):
-    monkeypatch.setattr("archlab.runs.numerics.NUMERICS", -1)
+    monkeypatch.setattr("archlab.runs.numerics.CORE", "other")
     with pytest.raises(archlab.ArchlabError, match="install the same on both"):
         archlab.sweep(RUNS, text, cluster=dask.address, **TINY)
 
