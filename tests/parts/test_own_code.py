@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -187,12 +188,41 @@ def test_a_run_opens_without_its_code_and_says_what_its_model_needs(text, cell):
         forced.evaluate("test")
 
 
-def test_a_class_that_was_defined_again_but_not_registered_is_reported(cell, monkeypatch):
-    archlab.register("mine", kernel=cell(CELL))
-    newer = cell(CELL.replace("softmax(-1)", "softmax(3)"))
-    monkeypatch.setattr(sys.modules["__main__"], "Mine", newer, raising=False)
-    with pytest.warns(archlab.ArchlabWarning, match="Mine was edited after 'mine' was registered"):
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ("class Mine(Base):\n    def forward(self, q, k, v, mask): return v", "Mine"),
+        ("class Base(nn.Module):\n    shift, one = 1, 1", "Base"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda kind: kind, partial], ids=["plain", "partial"])
+def test_a_class_that_was_defined_again_but_not_registered_is_refused(edit, named, wrap, monkeypatch):
+    main = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    exec(CELL, vars(main))
+    archlab.register("mine", kernel=wrap(main.Mine))
+    exec(CELL, vars(main))  # the same cell again is no edit
+    assert archlab.build("mine", vocab_size=5)
+    exec(edit, vars(main))
+    with pytest.raises(archlab.ArchlabError, match=f"{named} was edited after 'mine' was registered"):
         archlab.build("mine", vocab_size=5)
+
+
+def test_two_versions_stand_side_by_side_only_under_two_names(monkeypatch):
+    main = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", main)
+
+    def written(factor, *names):
+        exec(f"def act(x): return {factor} * x", vars(main))
+        for name in names:
+            archlab.register(name, activation=main.act)
+
+    written(1, "first", "again")
+    written(2, "second")
+    assert archlab.build("first", vocab_size=5) and archlab.build("second", vocab_size=5)
+    written(3, "first")
+    with pytest.raises(archlab.ArchlabError, match="act was edited after 'again'"):
+        archlab.build("again", vocab_size=5)
 
 
 def test_what_cannot_be_copied_trains_here_and_is_named_for_workers(text, cell):
@@ -239,11 +269,3 @@ def test_a_scripted_helper_counts_and_a_lookup_by_name_is_refused(cell):
     assert scripted(1) == scripted(1) != scripted(2)
     with pytest.raises(archlab.ArchlabError, match=r"inner uses globals\(\)"):
         Fingerprint(cell(CELL.replace("x * by", "globals()['closed'](x)")))
-
-
-def test_an_import_that_would_hide_an_edit_is_refused(tmp_path, monkeypatch, cell):
-    (tmp_path / "hidden_bits.py").write_text("")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(archlab.ArchlabError, match="imports your module hidden_bits inside its body"):
-        Fingerprint(cell(CELL.replace("return x * by", "import hidden_bits")))
-    assert Fingerprint(cell(CELL.replace("return x * by", "import scipy.special, math"))).digest

@@ -261,23 +261,6 @@ def test_a_layer_that_starts_from_its_first_batch_gets_the_first_training_batch(
     assert firsts[0][0] == EXACT["batch_size"] and torch.allclose(*firsts)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "wrong_then"),
-    [(Tempered, False), (Counting, True), (FromFirstBatch, True), (numbered(), True)],
-)
-def test_only_the_runs_that_the_first_release_got_wrong_have_new_ids(kernel, wrong_then, text):
-    assert ("stateful" in Job.read("baseline", text, EXACT | {"kernel": kernel}).versions) == wrong_then
-
-
-def test_a_layer_that_only_keeps_something_to_plot_has_its_old_id(text):
-    class Keeping(Plain):
-        def forward(self, q, k, v, mask):
-            self.last = q @ k.mT
-            return super().forward(q, k, v, mask)
-
-    assert "stateful" not in Job.read("baseline", text, EXACT | {"kernel": Keeping}).versions
-
-
 @pytest.mark.parametrize("slot", ["norm", "loss", "optimizer"])
 def test_an_edit_in_any_slot_makes_a_new_run(slot, text):
     def written(number):

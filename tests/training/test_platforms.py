@@ -92,7 +92,7 @@ def test_the_fused_loss_ignores_targets_without_reading_them():
     x, weight = (torch.randn(rows, 8, generator=stream(rows), requires_grad=True) for rows in (30, 50))
     target = torch.arange(30).where(torch.arange(30) % 3 > 0, -100)
     both = (
-        loss._ChunkedLoss.apply(x, weight, target, torch.float32, True),
+        loss._ChunkedLoss.apply(x, weight, target, torch.float32),
         F.cross_entropy(x @ weight.T, target),
     )
     torch.testing.assert_close(*([one, *torch.autograd.grad(one, (x, weight))] for one in both))

@@ -75,6 +75,8 @@ class Watch:
     def _called(self, frame: FrameType, event: str, callee: Any) -> None:
         """A compiled library opens its files unseen, so any path that the user's code hands over counts."""
         handed: Iterable[Any] = ()
+        if _watch.get() is not self:  # in a callback
+            return
         if event == "call" and self._is_theirs(frame):
             self.ran.add((frame.f_globals.get("__name__", ""), frame.f_code.co_qualname))
         elif event == "call" and self._is_theirs(frame.f_back):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
-from archlab.files import json_hash, write_atomically
+from archlab.files import json_hash, read_json, write_atomically
 from archlab.models.cost import flops_per_token
 from archlab.models.parts.code import changed
 from archlab.models.parts.fingerprint import Fingerprint
@@ -70,7 +70,7 @@ def rehearse(job: "Job", root: Path) -> Rehearsal:
     trial = _trial(job)
     path = root / ".audits" / f"{json_hash(['rehearsal', trial.id])[:16]}.json"
     with suppress(OSError, ValueError, TypeError):
-        return Rehearsal(**json.loads(path.read_bytes()))
+        return Rehearsal(**read_json(path.read_bytes()))
     with throwaway(), torch.inference_mode(False), torch.enable_grad():
         trainer = trial.trainer()
         known = set(trainer.model.parameters())

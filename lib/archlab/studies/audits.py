@@ -11,7 +11,7 @@ import pandas as pd
 
 from archlab.diagnostics.audit import LATER, LONGEST, Finding, Report, audit, movement
 from archlab.errors import ArchlabError, warn
-from archlab.files import json_hash, runs_dir, write_atomically
+from archlab.files import json_hash, read_json, runs_dir, write_atomically
 from archlab.models.language_model import make_language_model
 from archlab.models.parts.survey import throwaway
 from archlab.notebook import show
@@ -40,7 +40,7 @@ def audited(label: str, job: Job) -> Report:
     path = runs_dir() / ".audits" / f"{json_hash([config, size, job.versions, _AUDITOR])[:16]}.json"
     report = None
     with suppress(OSError, ValueError):
-        report = Report(pd.DataFrame(json.loads(path.read_bytes())))
+        report = Report(pd.DataFrame(read_json(path.read_bytes())))
     if not report:  # one that failed is made again, for its picture
         device = pick_device("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
         with within_memory(memory_needed(job.settings, size, job.settings.max_seq_len), device):
@@ -56,14 +56,19 @@ def audited(label: str, job: Job) -> Report:
 
 def once_trained(label: str, report: Report, job: Job, runner: Sweeper) -> Report:
     """The report as it stands for a study that ends. A check that needs training takes a run of `job`."""
-    findings: list[Any] = [tuple(row) for row in report.checks.itertuples(index=False) if row.check != LATER]
-    if len(findings) < len(report.checks):
+    if LATER in {*report.checks.check}:
         run = load_run(runner.table([job], [label]).run_id[0])
         with throwaway():
             start = make_model(job.corpus, job.settings)
-        findings += [found := movement(start, run.model)]
+        found = movement(start, run.model)
         _passed(label, Report(pd.DataFrame([found], columns=report.checks.columns)))
-    return Report(pd.DataFrame([*findings, TRAINED], columns=report.checks.columns))
+        report = with_finding(report, found, LATER)
+    return with_finding(report, TRAINED)
+
+
+def with_finding(report: Report, finding: Finding, replacing: str = "") -> Report:
+    kept = (row for row in report.checks.itertuples(index=False) if row[0] not in (finding[0], replacing))
+    return Report(pd.DataFrame([*map(tuple, kept), finding], columns=report.checks.columns))
 
 
 def _passed(label: str, report: Report) -> Report:

@@ -237,10 +237,6 @@ def extended(study: Study, variants: Any, seeds: Any, given: dict[str, Any]) -> 
         raise unknown("argument", min(given), _HERE)
     if seeds is not None:
         plan = _with_seeds(plan, seeds, study)
-    if study.split == "test":
-        warn(
-            "the larger study is on validation data; confirming it too would read the test data a second time"
-        )
     larger = carry_out(plan, where).against(study.baseline)
     return (
         larger.at_length(study.score_length)

@@ -18,7 +18,7 @@ from archlab.notebook import card
 from archlab.runs.run import Run, check_length, load_run
 from archlab.runs.train import Job
 from archlab.studies import caveats, shelf, timing, wording
-from archlab.studies.audits import TRAINED
+from archlab.studies.audits import TRAINED, with_finding
 from archlab.studies.knockout import knock_out
 from archlab.studies.plan import Plan, revived
 from archlab.studies.second_look import SECOND_LOOK, tested_before
@@ -269,7 +269,8 @@ class Study:
         with self._sweeper("test", **place | where) as runner:
             runs = train_seeds(self.jobs, fresh, runner.at_length(self.score_length))
         times = {name: x for name, x in self._measured.items() if name == "step_seconds"}
-        confirmed = replace(self, runs=runs, split="test", _measured=times)
+        audits = {label: with_finding(report, TRAINED) for label, report in self.audits.items()}
+        confirmed = replace(self, runs=runs, audits=audits, split="test", _measured=times)
         return shelf.saved(confirmed._noting(SECOND_LOOK, tested_before(confirmed)))
 
     def extend(self, variants: Any = (), seeds: int | None = None, **more: Any) -> "Study":

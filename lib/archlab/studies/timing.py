@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from archlab.files import json_hash, runs_dir, write_atomically
+from archlab.files import json_hash, read_json, runs_dir, write_atomically
 from archlab.models.parts.survey import throwaway
 from archlab.runs.train import Job
 from archlab.training import hardware
@@ -79,7 +79,7 @@ def measure(jobs: Mapping[str, Job]) -> dict[str, Ratio]:
 
 def _stored(path: Path) -> Ratio | None:
     with suppress(OSError, ValueError, TypeError):
-        found = Ratio(**json.loads(path.read_bytes()))
+        found = Ratio(**read_json(path.read_bytes()))
         return found if 0 < found.time_ratio < np.inf else None
     return None
 

@@ -111,9 +111,7 @@ class Optimizers:
         # A group's values beat those of the constructor, so one that the user wrote there would be lost.
         usual, given = {x.name: x.default for x in parameters(type(hook.own))}, hook.own.defaults
         if given.get("weight_decay", 0) not in (usual.get("weight_decay", 0), settings.weight_decay):
-            for group in (
-                group for group in hook.own.param_groups if group.get("role", "vector") != "vector"
-            ):
+            for group in (group for group in hook.own.param_groups if group.get("decays")):
                 group["weight_decay"] = given["weight_decay"]
         if given.get("lr", settings.lr) not in (settings.lr, usual.get("lr")) and all(
             group["lr"] == settings.lr * lr_scale(group.get("role", ""), settings)

@@ -11,6 +11,7 @@ from archlab.models import block
 from archlab.models.attention import layer
 from archlab.models.attention.masks import Mask
 from archlab.models.base_config import BaseConfig
+from archlab.models.checkpoints import Replay
 from archlab.models.config import ModelConfig
 from archlab.models.parts.site import current_site, site_for
 
@@ -26,6 +27,7 @@ class Attention(layer.Attention):
     def __init__(self, d_model: int, n_heads: int) -> None:
         super().__init__(config := _recipe(d_model=d_model, n_heads=n_heads))
         self._pass = site_for(config).forward_pass
+        self._replay = Replay(self._pass)
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         """[B, T, D] -> q, k and v, each [B, T, H, Dh], which `heads` then normalises and rotates."""
@@ -39,10 +41,11 @@ class Attention(layer.Attention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """q, k and v [B, H, T, Dh] -> [B, T, D]. With no `mask` (True = hidden), it is the model's own."""
-        usual = mask is None or mask is self._pass.dense_mask  # which the kernel is faster with
-        hidden = self._biased(self._pass.mask if usual else Mask(custom=mask), q)
-        cache = self._pass.cache
-        mixed = self.kernel.step(q, k, v, hidden, cache.slot()) if cache else self.kernel(q, k, v, hidden)
+        with self._replay.around():
+            usual = mask is None or mask is self._pass.dense_mask  # which the kernel is faster with
+            hidden = self._biased(self._pass.mask if usual else Mask(custom=mask), q)
+            cache = self._pass.cache
+            mixed = self.kernel.step(q, k, v, hidden, cache.slot()) if cache else self.kernel(q, k, v, hidden)
         return mixed.transpose(1, 2).flatten(2)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
