@@ -34,7 +34,9 @@ def package(tmp_path, monkeypatch):
 
     def write(scale, restart=True):
         (tmp_path / "acts/__init__.py").write_text("from .impl import mine\nTABLE = {'mine': mine}\n")
-        (tmp_path / "acts/impl.py").write_text(f"SCALE = {scale}\ndef mine(x):\n    return {scale} * x.relu()\n")
+        (tmp_path / "acts/impl.py").write_text(
+            f"SCALE = {scale}\ndef mine(x):\n    return {scale} * x.relu()\n"
+        )
         importlib.invalidate_caches()
         if restart:
             forget()
@@ -146,7 +148,11 @@ def test_what_a_part_writes_and_what_a_callback_reads_do_not_count(tmp_path, tex
             cache.write_text("2")
         return float(cache.read_text())
 
-    how = {"monitor": noting, "activation": partial(Scaled, cached, ""), "callbacks": [lambda *_: log.read_text()]}
+    how = {
+        "monitor": noting,
+        "activation": partial(Scaled, cached, ""),
+        "callbacks": [lambda *_: log.read_text()],
+    }
     assert len({archlab.train("baseline", text, **how, **EXACT).id for _ in range(2)}) == 1
 
 
@@ -163,7 +169,9 @@ def test_something_that_is_first_used_late_is_refused_each_time(tmp_path, packag
             importlib.import_module(f"acts.{name}").mine(model.embedding.weight)
 
     for hook in (reads, reads, imports):
-        with pytest.raises(archlab.ArchlabError, match=r"first uses .*(late\.txt|acts.*) partway through training"):
+        with pytest.raises(
+            archlab.ArchlabError, match=r"first uses .*(late\.txt|acts.*) partway through training"
+        ):
             archlab.train("baseline", text, before_step=hook, **EXACT)
 
 
@@ -184,7 +192,8 @@ def test_a_module_and_its_functions_share_their_globals_in_a_copy(text):
         return board.last
 
     plain, found = (
-        archlab.train("baseline", text, activation=x, **EXACT) for x in (lambda x: x.relu(), through_the_board)
+        archlab.train("baseline", text, activation=x, **EXACT)
+        for x in (lambda x: x.relu(), through_the_board)
     )
     assert found.val_loss == plain.val_loss
 

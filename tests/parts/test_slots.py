@@ -320,12 +320,12 @@ class Inert(null_ideas.FeedForward):
 @pytest.mark.parametrize(
     ("how", "message"),
     [
-        ({"feed_forward": Inert}, "auxiliary_loss of Inert is a plain number"),
-        ({"optimizer": partial(torch.optim.AdamW, lr=3e-4)}, "rate written into your optimizer"),
+        ({"feed_forward": Inert}, "Inert leaves an auxiliary_loss with no gradient"),
+        ({"optimizer": partial(torch.optim.AdamW, lr=3e-4)}, "AdamW has the rate 0.0003"),
     ],
 )
-def test_what_would_be_ignored_in_silence_gets_a_warning(how, message, text):
-    with pytest.warns(archlab.ArchlabWarning, match=message):
+def test_what_would_be_ignored_in_silence_is_refused(how, message, text):
+    with pytest.raises(archlab.ArchlabError, match=message):
         archlab.train("baseline", text, **EXACT | {"steps": 1} | how)
 
 

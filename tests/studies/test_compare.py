@@ -51,7 +51,7 @@ def test_tuning_extends_the_grid_either_way_and_climbs_out_of_divergence(text):
         loss = [math.nan if n == "fragile" and lr > 0.05 else abs(math.log(lr / best[n])) for n, lr in rows]
         return pd.DataFrame(rows, columns=["variant", "lr"]).assign(score=loss, run_id="")
 
-    with pytest.warns(archlab.ArchlabWarning, match="endless is at the end of the grid"):
+    with pytest.warns(archlab.ArchlabWarning, match="endless: its best lr is at the end of the grid"):
         found = tuning.tune(
             dict.fromkeys(best, Job.read("classic", text, TINY)), 1.0, SimpleNamespace(table=table)
         )

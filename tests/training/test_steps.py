@@ -64,7 +64,9 @@ def test_a_schedule_free_run_resumes_exactly(text, monkeypatch, tmp_path):
     for _ in range(20):
         with pytest.raises(KeyboardInterrupt):
             archlab.train("classic", text, optimizer=free, callbacks=[stop], **PLAIN | {"steps": 20})
-    assert same_weights(archlab.train("classic", text, optimizer=free, **PLAIN | {"steps": 20}).model, straight.model)
+    assert same_weights(
+        archlab.train("classic", text, optimizer=free, **PLAIN | {"steps": 20}).model, straight.model
+    )
 
 
 class SharpnessAware(torch.optim.SGD):
@@ -85,7 +87,9 @@ class SharpnessAware(torch.optim.SGD):
     ids=["sharpness-aware", "L-BFGS"],
 )
 def test_an_optimizer_gets_a_closure(make, text):
-    run = archlab.train("classic", text, optimizer=lambda groups, lr: make(flat(groups)), **PLAIN | {"steps": 4})
+    run = archlab.train(
+        "classic", text, optimizer=lambda groups, lr: make(flat(groups)), **PLAIN | {"steps": 4}
+    )
     assert_alike(run.model, by_hand(text, make, steps=4))
 
 
@@ -108,7 +112,9 @@ def uneven(batch_size, seq_len, generator, vocab_size=5):
 
 
 def assigning(model, loss):
-    for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss, [*model.parameters()]), strict=True):
+    for weight, gradient in zip(
+        model.parameters(), torch.autograd.grad(loss, [*model.parameters()]), strict=True
+    ):
         weight.grad = gradient
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.data.corpus import Corpus
-from archlab.errors import ArchlabError, unknown
+from archlab.errors import ArchlabError, brief, unknown
 from archlab.models.attention.layer import Attention
 from archlab.models.block import Block
 from archlab.models.modes import private_copy
@@ -155,7 +155,7 @@ class Inside:
             if head is None:
                 return torch.full_like(x, value)
             if x.ndim != 4 or not isinstance(head, int) or not 0 <= head < x.shape[axis]:
-                raise ArchlabError(f"{name} is {list(x.shape)}, not [B, H, T, Dh] with a head {head!r}")
+                raise ArchlabError(f"{name} is {list(x.shape)}, not [B, H, T, Dh] with a head {brief(head)}")
             return x.index_fill(axis, torch.tensor(head), value)
 
         def replaced(module: nn.Module, given: Any, output: Any) -> Any:

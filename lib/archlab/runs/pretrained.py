@@ -83,7 +83,10 @@ def load_pretrained(name: Name, **settings: Any) -> LanguageModel:
             raise ArchlabError(
                 f"{name} has {extra[0]}, beyond the n_layer={read.n_layers} of its config.json"
             )
-        if unused := [key for key, value in stored.items() if not _is_causal_mask(key, value)]:
+        unused = [key for key, value in stored.items() if not _is_causal_mask(key, value)]
+        if inside := [key for key in unused if key.startswith(("h.", "wte.", "wpe.", "ln_f.", "lm_head."))]:
+            raise ArchlabError(f"GPT-2 has no place for {inside[0]} of {name}, and would give other logits")
+        if unused:  # such as a classifier's head
             warn(f"GPT-2 has no place for these tensors of {name}, so they are left out: {', '.join(unused)}")
         return model.to(device).eval()
 

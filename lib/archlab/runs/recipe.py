@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from archlab.errors import ArchlabError, unknown
+from archlab.errors import ArchlabError, brief, unknown
 from archlab.models.base_config import BY_LAYER
 from archlab.models.parts.code import capture
 from archlab.models.parts.slots import SLOTS, name_of, underlying
@@ -27,7 +27,9 @@ def _checked(slot: str, given: Any) -> Any:
 
 def _read_layers(given: Any) -> tuple[dict[str, Any], ...]:
     if not isinstance(given, list | tuple) or not given or not all(isinstance(x, Mapping) for x in given):
-        raise ArchlabError(f"layers={given!r}: should be a list of dicts, such as [{{'mixer': Mine}}, {{}}]")
+        raise ArchlabError(
+            f"layers={brief(given)}: should be a list of dicts, such as [{{'mixer': Mine}}, {{}}]"
+        )
     known = {*BY_LAYER, *(name for name, slot in SLOTS.items() if slot.by_layer)}
     entries: list[dict[str, Any]] = [{} for _ in given]
     for entry, choices in zip(entries, given, strict=True):

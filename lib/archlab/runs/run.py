@@ -16,7 +16,7 @@ from archlab import moved
 from archlab.data.corpus import Corpus, CorpusSource, DataConfig, cached_corpus
 from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError, brief, warn
 from archlab.files import json_hash, runs_dir, user_path
 from archlab.leaks import probe
 from archlab.leaks.trained import trained_leak
@@ -46,15 +46,20 @@ _sent: set[tuple[Path, str | None]] = set()
 
 
 def score_name(split: str, length: int | None) -> str:
-    return split if length is None else f"{split}@{length}"
+    return split if length is None else f"{split}@{read_length(length)}"
+
+
+def read_length(length: Any) -> int:
+    if isinstance(length, bool) or not hasattr(length, "__index__") or not 1 <= length <= _LONGEST:
+        raise ArchlabError(
+            f"a length to score at should be a whole number from 1 to {_LONGEST:,}, not {brief(length)}"
+        )
+    return int(length)
 
 
 def check_length(length: Any, settings: Settings, data: Data) -> None:
     """Refuse a length at which these settings cannot be scored."""
-    if isinstance(length, bool) or not hasattr(length, "__index__") or not 1 <= length <= _LONGEST:
-        raise ArchlabError(
-            f"a length to score at should be a whole number from 1 to {_LONGEST:,}, not {length!r}"
-        )
+    length = read_length(length)
     if settings.task in READ_AHEAD:
         raise ArchlabError(f"task={settings.task!r} has no windows, so it cannot be scored at another length")
     if (

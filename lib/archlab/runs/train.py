@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from archlab import __version__
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError, brief, warn
 from archlab.files import runs_dir
 from archlab.leaks import probe
 from archlab.leaks.trained import trained_leak
@@ -39,8 +39,8 @@ _TOO_LONG, _PACE_KNOWN = 24 * 3600, 20  # seconds; steps
 
 def build(variant: str = "baseline", *, vocab_size: int, **settings: Any) -> Any:
     """An untrained [B, T] -> [B, T, V] module, as `train` starts it. On the CPU unless given a `device`."""
-    if isinstance(vocab_size, bool) or not hasattr(vocab_size, "__index__") or vocab_size < 1:
-        raise ArchlabError(f"vocab_size={vocab_size!r}: should be a positive whole number")
+    if isinstance(vocab_size, bool) or not hasattr(vocab_size, "__index__") or not 0 < vocab_size < 2**63:
+        raise ArchlabError(f"vocab_size={brief(vocab_size)}: should be a positive whole number")
     read = resolve(variant, settings)
     with hardware.within_memory(hardware.memory_needed(read, vocab_size), torch.device("cpu")):
         model = make_language_model(read.model, int(vocab_size), read.seed)

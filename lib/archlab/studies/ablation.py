@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from archlab.errors import ArchlabError, ArchlabWarning
+from archlab.errors import ArchlabError
 from archlab.models.parts.slots import name_of
 from archlab.notebook import card
 from archlab.runs import registry
@@ -150,8 +149,7 @@ def _stands(spec: Keywords, shared: Keywords) -> bool:
     """Whether a combination can be built, and each of its settings does something."""
     recipe, given = lineup.recipe_of(spec, {k: x for k, x in shared.items() if k in Settings.model_fields})
     try:
-        with warnings.catch_warnings(action="ignore", category=ArchlabWarning):
-            return not settings_of(spec["variant"], recipe, given).idle().keys() & spec.keys()
+        return not settings_of(spec["variant"], recipe, given).idle().keys() & spec.keys()
     except ArchlabError:
         return False
 

@@ -208,7 +208,7 @@ class Experiment:
             best = min(arm.rungs, key=lambda rung: abs(rung - arm.best.rung))
             search.job, leads = search.job.but(lr=_rate(search.job, best)), arm is leaders[search.label]
             if leads and arm.tuned and optimum.open_side(arm.rungs, arm.scores):
-                warn(f"the best lr of {search.label} is at the end of the search, {search.job.settings.lr:g}")
+                search.note(f"its best lr is at the end of the search, {search.job.settings.lr:g}")
             if leads and arm.diverged:
                 warn(f"{arm.diverged} of {len(arm)} runs of {search.label} diverged")
             trials += [

@@ -5,7 +5,6 @@ Each trained run is audited again as it is scored, and a sweep refuses one that 
 
 import json
 from contextlib import suppress
-from typing import Any
 
 import pandas as pd
 

@@ -1,12 +1,11 @@
 """Other things to hold equal than steps and shape: time, or parameters."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import torch
 
-from archlab.errors import warn
 from archlab.models.cost import count_parameters
 from archlab.models.parts.survey import throwaway
 from archlab.plugins import filling
@@ -55,8 +54,10 @@ def equal_parameters(jobs: Mapping[str, Job], control: str) -> dict[str, Job]:
         either = widths[max(0, above - 1) : above + 1]
         return job.but(d_model=min(either, key=lambda width: abs(size(width) - target)))
 
-    matched = {label: job if label == control else nearest(job) for label, job in jobs.items()}
-    for label, job in matched.items():
-        if abs((count := _parameters(job)) / target - 1) > _NEAR_ENOUGH:
-            warn(f"the nearest that {label} comes to {target:,} parameters is {count:,}")
-    return matched
+    return {label: job if label == control else nearest(job) for label, job in jobs.items()}
+
+
+def unequal_parameters(job: Job, control: Job) -> Iterator[str]:
+    """A width is a whole number of heads, so it cannot always make them equal."""
+    if abs((count := _parameters(job)) / (target := _parameters(control)) - 1) > _NEAR_ENOUGH:
+        yield f"the nearest that it comes to its control's {target:,} parameters is {count:,}"

@@ -1,11 +1,10 @@
 """What a reader must know before trusting a verdict."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 from torch import Tensor, nn
 
-from archlab.errors import warn
 from archlab.models.attention.layer import Attention
 from archlab.models.parts.survey import throwaway
 from archlab.models.parts.user_part import UserPart, user_parts
@@ -17,16 +16,11 @@ from archlab.tasks.selection import make_model
 from archlab.training.roles import by_role
 
 
-def before_training(searches: Iterable[tuple[Search, Job]]) -> dict[str, list[str]]:
-    """By label. Each is given as a warning too, while there is time to mend it."""
-    notes: dict[str, list[str]] = {}
-    for search, job in searches:
-        kept = f"it keeps its registered lr={job.settings.lr:g}, while the others are tuned"
-        for note in (*[kept] * search.fixed, *(_of_parts(job) if job.code else ())):
-            if note not in notes.setdefault(search.label, []):
-                notes[search.label].append(note)
-                warn(f"{search.label}: {note}")
-    return notes
+def before_training(search: Search) -> Iterator[str]:
+    if search.fixed:
+        yield f"it keeps its registered lr={search.job.settings.lr:g}, while the others are tuned"
+    if search.job.code:
+        yield from dict.fromkeys(_of_parts(search.job))
 
 
 def _of_parts(job: Job) -> Iterator[str]:

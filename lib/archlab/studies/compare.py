@@ -10,16 +10,17 @@ import pandas as pd
 from pydantic import Field
 
 from archlab.data.corpus import Corpus
-from archlab.errors import ArchlabError, unknown, warn
+from archlab.errors import ArchlabError, brief, unknown
 from archlab.files import runs_dir
 from archlab.options import Options
 from archlab.runs.protocols import find_protocol
 from archlab.runs.rehearsal import rehearse, try_scoring
-from archlab.runs.run import check_length
+from archlab.runs.run import check_length, read_length
 from archlab.runs.train import CorpusLike
 from archlab.studies import budgets, caveats, lineup, record, shelf, timing, tuning
 from archlab.studies.adaptive import AdaptiveStudy, Experiment
 from archlab.studies.audits import audited, once_trained
+from archlab.studies.distinct import check_results_differ
 from archlab.studies.ladder import Ladder, read_rungs
 from archlab.studies.plan import Plan, revived, source_of
 from archlab.studies.planning import FITTED, line_up
@@ -75,12 +76,16 @@ def compare(
     `score_length` judges in windows of that many tokens; training stays at `max_seq_len`, and so does the
     tuning of a fixed plan.
     """
-    if equal not in FITTED:
+    if not isinstance(equal, str) or equal not in FITTED:
         raise unknown("budget", equal, FITTED)
     if retime and equal != "time":
         raise ArchlabError("retime measures the steps of an equal-time study again, so it needs equal='time'")
     if grid is not None and not tune:
         raise ArchlabError("a grid is searched by tuning, so it cannot go with tune=False")
+    if not isinstance(baseline, str | None):
+        raise ArchlabError(f"baseline takes the label of a variant, not {brief(baseline)}")
+    if score_length is not None:
+        read_length(score_length)
     joined()  # before the audit looks for its GPU
     rule = Rule.read({"margin": margin, "level": level})
     specs = lineup.read_variants(variants)
@@ -156,7 +161,10 @@ def _under(protocol: str | None, specs: lineup.Specs, settings: dict[str, Any]) 
 
 def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
     """Train whatever the store lacks of a plan, and save the study: as it starts, and again when it ends."""
-    asked, fresh = plan, [replace(search, job=revived(search.job), trials={}) for search in plan.searches]
+    asked, fresh = (
+        plan,
+        [replace(search, job=revived(search.job), trials={}, caveats=[]) for search in plan.searches],
+    )
     plan = replace(plan, searches=fresh)
     seeds, rule, length = plan.seeds, plan.rule, plan.length
     equal, tune, audit = plan.equal, plan.tune, plan.audit
@@ -178,9 +186,13 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
             if job.code and where["cluster"] is None:
                 with within_memory(job.memory_needed, pick_device(job.settings.device)):
                     rehearse(job, runs_dir())
-        notes = caveats.before_training([(search, jobs[name]) for name, search in searches.items()])
-        notes = {label: notes.get(label) or [*plan.notes.get(label, ())] for label in {**plan.notes, **notes}}
-        asked = replace(asked, notes={label: [*its] for label, its in notes.items()})
+        for name, search in searches.items():
+            search.job = jobs[name]
+            unequal = budgets.unequal_parameters(jobs[name], jobs[control]) if equal == "parameters" else ()
+            for caveat in (*caveats.before_training(search), *unequal):
+                search.note(caveat)
+        notes = _notes(plan)
+        asked = replace(asked, notes=notes)
         shelf.begin(asked)
         ratios = {}
         if equal == "time":
@@ -194,8 +206,7 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
                     search.label, reports[search], search.job.but(seed=first), runner
                 )
         if plan.protocol and (small := jobs[control].repeated_text):
-            warn(small)
-            notes.setdefault(plan.baseline, []).append(small)
+            searches[control].note(small)
         make: Any = Study
         if plan.minutes:
             scored = runner.at_length(length)
@@ -208,6 +219,7 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
                 {label: s.job for label, s in winners.items()}, seeds, runner.at_length(length)
             )
     jobs = {label: search.job for label, search in winners.items()}
+    check_results_differ(jobs, runs)
     audits = {label: reports[search] for label, search in winners.items() if search in reports}
     chosen = {label: search.point for label, search in winners.items()}
     found = (
@@ -223,8 +235,16 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
     unusual = {"tuning": not tune, "budget": equal != "steps", "score_length": length}
     checked = record.of_study(plan.protocol, jobs[plan.baseline], [name for name, x in unusual.items() if x])
     timed = {s.label: ratios[name] for name, s in searches.items() if ratios and s is winners[s.label]}
-    more = plan.twins, chosen, length, notes, plan.protocol, checked, timed, asked
+    more = plan.twins, chosen, length, _notes(plan), plan.protocol, checked, timed, asked
     return shelf.saved(make(*found, jobs, where, *more))
+
+
+def _notes(plan: Plan) -> dict[str, list[str]]:
+    """Each variant's caveats so far."""
+    notes = {label: [*its] for label, its in plan.notes.items()}
+    for search in plan.searches:
+        notes[search.label] = [*dict.fromkeys([*notes.get(search.label, ()), *search.caveats])]
+    return notes
 
 
 def _tuned(

@@ -1,13 +1,12 @@
 """What a trained model loses without one of its pieces, over seeds."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from archlab.diagnostics.inside import Inside
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, brief
 from archlab.runs.run import Run
 from archlab.studies.statistics import interval
 
@@ -16,8 +15,8 @@ def knock_out(
     runs: Sequence[Run], name: str | None, head: int | None, value: float, level: float
 ) -> pd.DataFrame:
     """[piece, name, head, change, ci_low, ci_high, seeds]. Nothing is trained again."""
-    if not isinstance(value, int | float) or not math.isfinite(value):
-        raise ArchlabError(f"value={value!r}: should be a finite number")
+    if not isinstance(value, int | float) or not abs(value) <= np.finfo("f4").max.item():
+        raise ArchlabError(f"value={brief(value)}: should be a finite number")
     views = [Inside(run) for run in runs]
     pieces: list[tuple[str, int | None]] = [(str(name), head)]
     if name is None:

@@ -1,13 +1,14 @@
 """Who takes part in a comparison: the variants as they were asked for."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from archlab.errors import ArchlabError
+from archlab.errors import ArchlabError, brief
 from archlab.models.parts.slots import name_of
 from archlab.runs import protocols, registry
 from archlab.runs.idle import MAY_BE_IDLE, idle_among, refuse_idle
@@ -16,23 +17,32 @@ from archlab.runs.settings import Settings, settings_of, with_parts
 from archlab.runs.variants import SIZES
 
 Specs = dict[str, Mapping[str, Any]]
-MAX_POINTS = 256
+MAX_POINTS, _MOST_LISTED = 256, 100_000
 # What a ladder can climb.
 SCALE = ("size", "d_model", "n_heads", "n_layers", "d_ff", "max_seq_len", "steps", "batch_size", "grad_accum")
+
+
+def listed(given: Iterable[Any]) -> list[Any]:
+    """Of variants or runs, which may be a generator that never ends."""
+    if len(found := [*itertools.islice(given, _MOST_LISTED + 1)]) > _MOST_LISTED:
+        raise ArchlabError(f"a study or a sweep takes at most {_MOST_LISTED:,} variants or runs")
+    return found
 
 
 def read_variants(variants: Any) -> Specs:
     if isinstance(variants, Mapping):
         specs = dict(variants)
     else:
-        names = (
-            list(variants) if isinstance(variants, Iterable) and not isinstance(variants, str) else [variants]
+        names = listed(
+            variants if isinstance(variants, Iterable) and not isinstance(variants, str) else [variants]
         )
-        specs = {name: {"variant": name} for name in map(str, names)}
+        specs = {name: {"variant": name} for name in (x if isinstance(x, str) else brief(x) for x in names)}
         if len(specs) < len(names):
             raise ArchlabError("a variant is listed twice; to repeat one, give labels: {'a': {}, 'b': {}}")
     if not all(isinstance(label, str) and isinstance(spec, Mapping) for label, spec in specs.items()):
         raise ArchlabError("give variants as a list of names, or as {label: {setting: value}}")
+    if broken := [label for label in specs if re.search("[\ud800-\udfff]", label)]:
+        raise ArchlabError(f"the label {broken[0]!r} holds bytes that are no text; choose another")
     return {
         label: {"variant": label, **spec} if registry.is_variant(label) else spec
         for label, spec in specs.items()

@@ -1,13 +1,12 @@
 """How long a study should take, before its corpus is read: from a few steps on the embedded text."""
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from archlab.errors import ArchlabError, ArchlabWarning
+from archlab.errors import ArchlabError
 from archlab.runs.protocols import find_protocol
 from archlab.runs.train import Job
 from archlab.studies import lineup, timing
@@ -46,9 +45,8 @@ def expected_time(names: Sequence[str], arguments: Mapping[str, Any], gain: bool
     limit = arguments.get("minutes") or (protocol and find_protocol(protocol).minutes)
     usual = inspect.signature(compare).parameters
     settings = {name: x for name, x in arguments.items() if name not in usual or name == "protocol"}
-    with warnings.catch_warnings(action="ignore", category=ArchlabWarning):  # the study itself gives them
-        specs, twins = with_twins(lineup.read_variants(names), settings)
-        jobs = dict(zip(specs, read_jobs([*specs.values()], "embedded", settings), strict=True))
+    specs, twins = with_twins(lineup.read_variants(names), settings)
+    jobs = dict(zip(specs, read_jobs([*specs.values()], "embedded", settings), strict=True))
     if len(jobs) < 2:
         raise ArchlabError("choose a variant to compare with baseline")
     machine = hardware.survey(jobs["baseline"].settings.device)

@@ -195,7 +195,9 @@ def _with_variants(plan: Plan, specs: lineup.Specs, given: dict[str, Any]) -> Pl
         )
     # Planning needs a control. The study's own may be code that is gone, so a plain one stands in.
     listed = {_STAND_IN: {"variant": "baseline"}, **specs}
-    new, _, twins = line_up(listed, corpus, shared, _STAND_IN, grid, plan.equal, plan.tune, plan.minutes)
+    new, _, twins = line_up(
+        listed, corpus, shared, _STAND_IN, grid, plan.equal, plan.tune, plan.minutes, adding=True
+    )
     searches, renamed = [*plan.searches], {}
     for search in (search for search in new if search.label in (*specs, *twins.values())):
         if search.label not in specs:  # a twin, which the study may have under any label

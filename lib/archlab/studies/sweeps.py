@@ -23,7 +23,7 @@ from archlab.runs.settings import Settings
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
 from archlab.studies.executors import Executor, Local, Together
-from archlab.studies.lineup import recipe_of, shared_with
+from archlab.studies.lineup import listed, recipe_of, refuse_idle_in_all, shared_with
 from archlab.studies.watch import WATCH
 from archlab.tasks.parsing.treebank import Treebank
 from archlab.tasks.selection import MEASURES
@@ -192,10 +192,11 @@ def sweep(
     for a diverged run. `workers=1` trains in this process; `cluster` is a Dask scheduler's address.
     A trained model that fails the audit is refused, unless you pass `audit=False`.
     """
-    runs = list(runs)
+    runs = listed(runs)
     if not runs:
         raise ArchlabError("a sweep needs at least one run")
     jobs = read_jobs(runs, corpus, settings)
+    refuse_idle_in_all(runs, settings, settings)
     ruled = (job for job, spec in zip(jobs, runs, strict=True) if {**settings, **spec}.get("protocol"))
     for message in filter(None, dict.fromkeys(job.repeated_text for job in ruled)):
         warn(message)

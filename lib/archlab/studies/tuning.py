@@ -42,6 +42,12 @@ class Search:
     fixed: bool = False  # at the job's own rate, which was registered with the variant
     trials: dict[float, tuple[float, str]] = field(default_factory=dict)
     wide: bool = False  # even with no model or optimizer of the user's
+    caveats: list[str] = field(default_factory=list)  # found along the way, for its variant's verdict
+
+    def note(self, caveat: str) -> None:
+        """It is given as a warning too, while there is time to mend it."""
+        self.caveats.append(caveat)
+        warn(f"{self.label}: {caveat}")
 
     @property
     def best(self) -> float:
@@ -106,10 +112,10 @@ def carry_out(
     while wanted := [(search, rung) for search in searches for rung in search.to_bracket()]:
         run(wanted)
     winners, gridded = _winners(searches), any(search.point for search in searches)
-    for label, search in winners.items():
-        if abs(search.best) == search.reach:
-            rate = centre * 2.0**search.best
-            warn(f"the best lr of {label} is at the end of the grid, {rate:g}; centre `lr` there")
+    for search in (search for search in winners.values() if abs(search.best) == search.reach):
+        search.note(
+            f"its best lr is at the end of the grid, {centre * 2.0**search.best:g}; centre `lr` there"
+        )
     spent = {label: sum(len(s.trials) for s in searches if s.label == label) for label in winners}
     owed = [(s, rung) for label, s in winners.items() for rung in s.finer(max(spent.values()) - spent[label])]
     if gridded and owed:

@@ -38,6 +38,8 @@ def verdicts(table: pd.DataFrame, study: Any, gains: Mapping[str, float]) -> lis
     sentences = []
     for row in sorted(rows, key=lambda row: row["variant"] in study.twins.values()):
         name, words = row["variant"], _verdict(row, study.baseline, study.margin)
+        if row["diverged"] and not math.isnan(row["ci_low"]):
+            words += f", though {row['diverged']} of its runs diverged"
         if name in gains:
             words += f", worth {gains[name]:.2f} times the tokens"
         if not math.isnan(ratio := step[name] / step[study.baseline]):
