@@ -1,5 +1,6 @@
 """Input far past any limit is refused in one short line."""
 
+import functools
 import itertools
 import json
 
@@ -42,11 +43,26 @@ def test_seeds_are_read_no_further_than_their_limit():
 
 def test_other_arguments_are_refused_too(text):
     study = archlab.compare(["baseline", "classic"], text, 2, tune=False, audit=False, workers=1, **TINY)
-    assert "GiB of memory" in refusal(archlab.build, vocab_size=10**400)
+    assert "vocab_size" in refusal(archlab.build, vocab_size=10**400)
     assert "steps=" in refusal(study.report_card, steps=10**18)
     assert "unknown variant" in refusal(archlab.panel, map(str, itertools.count()))
     for call in (archlab.load_study, archlab.load_run, study.export, study.runs_of("classic")[0].export):
         assert "path" in refusal(call, 10**5000)
+    assert "value=" in refusal(study.knock_out, "classic", value=10**200)
+    assert "length" in refusal(study.runs_of("classic")[0].evaluate, length=10**5000)
+
+
+@pytest.mark.parametrize("name", ["size", "equal", "baseline", "score_length", "layers", "grid", "ladder"])
+def test_no_argument_of_a_study_gives_a_raw_error(name):
+    for value in (10**5000, functools.reduce(lambda inner, _: [inner], range(5000), [])):
+        given = {"steps": [1, value]} if name in ("grid", "ladder") else value
+        assert refusal(archlab.compare, ["baseline", "classic"], **{name: given})
+
+
+def test_variants_and_runs_are_read_no_further_than_their_limit():
+    assert "at most 100,000" in refusal(archlab.sweep, itertools.repeat({}))
+    assert "at most 100,000" in refusal(archlab.compare, itertools.repeat("baseline"))
+    assert "no text" in refusal(archlab.compare, {"baseline": {}, "a\udc80": {}})
 
 
 @pytest.mark.parametrize("depth", [101, 900, 200_000])

@@ -52,9 +52,10 @@ WAYS = {
     "an inner module": "import acts\ndef act(x, m='im'): return getattr(acts, m + 'pl').SCALE * x.relu()",
     "an import inside": "def act(x):\n    from acts.impl import mine\n    return mine(x)",
     "a constant imported inside": "def act(x):\n    from acts import impl\n    return impl.SCALE * x.relu()",
-    "importlib": "import importlib\ndef act(x, m='impl'): return importlib.import_module(f'acts.{m}').mine(x)",
+    "importlib": "import importlib as i\ndef act(x, m='impl'): return i.import_module(f'acts.{m}').mine(x)",
     "a constant by importlib": (
-        "from importlib import import_module as get\ndef act(x, m='impl'): return get('acts.' + m).SCALE * x.relu()"
+        "from importlib import import_module as get\n"
+        "def act(x, m='impl'): return get('acts.' + m).SCALE * x.relu()"
     ),
     "sys.modules": "import sys, acts\ndef act(x): return sys.modules['acts.impl'].SCALE * x.relu()",
 }

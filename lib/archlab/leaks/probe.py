@@ -1,6 +1,6 @@
 """Running someone's model repeatably, and measuring how far its logits move."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -168,33 +168,39 @@ class Probe:
         if moved <= (ROUNDING["bf16"] if path.precision == "bf16" else floor):
             return 0.0
         pair = ids, other, kept
-        return moved if any(self._remains(pair, path, _FrozenNoise(x)) for x in (0.02, 0.98)) else 0.0
+        frozen = (_FrozenNoise(level) for level in (0.02, 0.98))
+        leaks = self._remains(moved, pair, path, nullcontext()) and any(
+            self._remains(self._moved(pair, path, noise), pair, path, noise) for noise in frozen
+        )
+        return moved if leaks else 0.0
 
-    def _remains(self, pair: Any, path: Path, noise: AbstractContextManager[Any]) -> bool:
+    def _remains(self, moved: float, pair: Any, path: Path, noise: AbstractContextManager[Any]) -> bool:
         """Whether a change is more than rounding, from values that cancel as in an FFT or a shared maximum.
 
         That shrinks in float64 and a leak does not, however faint. Rounding can also tip a router that is
         all but undecided, which it no longer does once the weights are nudged.
         """
         large = ROUNDING["bf16"] if path.precision == "bf16" else 100 * ROUNDING["fp32"]
-        with noise:
-            if (moved := self._moved(pair, path)) == 0:
-                return False
-        if moved > large or path.precision == "bf16":  # it may be on a path that float64 does not take
-            nudged = self._nudged
-            with noise:
-                return moved > large and nudged._moved(pair, path) > large / 10
+        if moved > large:  # it may be on a path that float64 does not take
+            return self._nudged._moved(pair, path, noise) > (
+                large if path.precision == "bf16" else large / 10
+            )
+        if moved == 0 or path.precision == "bf16":
+            return False
         try:
             wide = self._wide
-            with noise, _Float64Watch() as watch:
-                moved = wide._moved(pair, Path(path.training, path.gradients))
+            with _Float64Watch() as watch:
+                moved = wide._moved(pair, Path(path.training, path.gradients), noise)
         except (ArchlabError, MemoryError):  # it does not run in float64
             return moved > ROUNDING["fp32"]
         return moved > ROUNDING["fp32" if watch.narrowed else "fp64"]
 
-    def _moved(self, pair: tuple[Tensor, Tensor, Any], path: Path) -> float:
+    def _moved(
+        self, pair: tuple[Tensor, Tensor, Any], path: Path, noise: AbstractContextManager[Any]
+    ) -> float:
         ids, other, kept = pair
-        return change(self.logits(ids, path)[kept], self.logits(other, path)[kept])
+        with noise:
+            return change(self.logits(ids, path)[kept], self.logits(other, path)[kept])
 
     @cached_property
     def _wide(self) -> "Probe":

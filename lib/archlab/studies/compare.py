@@ -100,6 +100,11 @@ def compare(
     asked: dict[str, Any] = {"seeds": None if seeds is None else seed_list, "minutes": minutes}
     asked |= {"baseline": baseline, "margin": margin, "level": level, "equal": equal, "grid": grid}
     asked |= {"ladder": ladder, "score_length": score_length, "tune": tune, "audit": audit}
+    for name, value in (settings | asked | {"variants": specs}).items():
+        try:
+            repr(value)  # as the study's script will
+        except (RecursionError, ValueError):
+            raise ArchlabError(f"{name}={brief(value)}: too large, or nested too deeply") from None
     settings = _under(protocol, specs, settings)
     rungs = [{}] if ladder is None else read_rungs(ladder, [settings, *specs.values(), grid or {}])
     # Every rung is read before any is trained.

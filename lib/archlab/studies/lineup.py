@@ -137,12 +137,12 @@ def read_values(what: str, given: Any) -> dict[str, list[Any]]:
     """A grid or a ladder."""
     if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
         raise ArchlabError(
-            f"{what}={given!r}: should be a dict of names and lists, such as {{'steps': [100, 200]}}"
+            f"{what}={brief(given)}: should be a dict of names and lists, such as {{'steps': [100, 200]}}"
         )
     lists = {}
     for name, values in given.items():
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-            raise ArchlabError(f"the {what} takes a list of values for {name}, not {values!r}")
+            raise ArchlabError(f"the {what} takes a list of values for {name}, not {brief(values)}")
         taken = itertools.islice(values, MAX_POINTS + 1)
         lists[name] = [value.item() if hasattr(value, "item") else value for value in taken]
         if not 0 < len(lists[name]) <= MAX_POINTS:
