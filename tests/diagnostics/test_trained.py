@@ -261,6 +261,14 @@ def test_a_callback_that_runs_the_model_teaches_it_nothing(text, monkeypatch, tm
     )
 
 
+def test_a_study_says_how_much_held_out_text_was_left_out(text):
+    lines = text.read_text().splitlines(keepends=True)
+    text.write_text("".join([*lines[-38:-30], *lines]))
+    study = archlab.load_study(archlab.compare(["baseline", "classic"], text, audit=False, **QUICK).id)
+    for words in (" ".join(study.summary), study.standing, repr(study)):
+        assert words.count("of the validation split. Those passages are left out") == 1
+
+
 def test_a_second_look_at_the_test_split_says_so(text):
     def looks(study):
         return [

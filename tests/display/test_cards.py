@@ -49,7 +49,7 @@ def test_a_studys_card_leads_with_its_sentence(text):
 
 
 def test_the_other_cards(tmp_path):
-    (path := tmp_path / "tags.txt").write_text(f"{ODD}\n" * 99)
+    (path := tmp_path / "tags.txt").write_text("".join(f"{ODD} {i}\n" for i in range(99)))
     corpus = archlab.load_corpus(path)
     assert ODD in read(corpus).pre.text and f"{len(corpus.train):,} training tokens" in read(corpus).p.text
     run = archlab.train("baseline", corpus, **TINY)

@@ -179,7 +179,7 @@ def test_checkpointing_trains_to_backprops_weights_under_dropout(text, precision
     plain, again = (
         archlab.train("classic", text, learning_rule=r, **settings) for r in ("backprop", "checkpointed")
     )
-    slack = 1 if precision == "fp32" else 100  # sums come in another order, and bf16 magnifies that
+    slack = 1 if precision == "fp32" else 20  # sums come in another order, and bf16 magnifies that
     assert list(again.history.loss) == pytest.approx(list(plain.history.loss), abs=slack * 1e-5)
     assert list(again.history.grad_norm) == pytest.approx(list(plain.history.grad_norm), rel=slack * 1e-4)
 

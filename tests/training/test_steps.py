@@ -165,6 +165,22 @@ def test_an_auxiliary_loss_with_no_gradient_is_refused(how, text):
         archlab.train("classic", text, feed_forward=Quiet, **how, **PLAIN)
 
 
+def test_a_part_starts_alike_inside_either_kind_of_checkpoint(text):
+    class Recomputed(archlab.FeedForward):
+        def __init__(self, d_model, d_ff, reentrant=False):
+            super().__init__(d_model, d_ff)
+            self.last, self.reentrant = nn.Linear(d_model, d_model), reentrant
+
+        def forward(self, x):
+            return checkpoint(
+                lambda x: self.last(self.up(x)[..., : x.shape[-1]]), x, use_reentrant=self.reentrant
+            )
+
+    for reentrant in (False, True):
+        model = archlab.build(vocab_size=5, feed_forward=Recomputed, reentrant=reentrant)
+        assert not model.stack.blocks[0].feed_forward.own.last.weight.any()
+
+
 def test_a_layer_that_a_call_passes_by_adds_no_loss(text):
     class Alternating(nn.Module):
         def __init__(self, d_model, d_ff):

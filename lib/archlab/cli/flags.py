@@ -66,7 +66,7 @@ class WithSettings(click.Command):
                 choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
                 choices = [c for c in choices if c != "own"] + ["FILE.py:NAME"] * (name in SLOTS)
                 if name == "layers":
-                    option = click.Option([flag], type=json.loads, metavar="JSON", help=field.description)
+                    option = click.Option([flag], type=read_json, metavar="JSON", help=field.description)
                 elif field.annotation is bool:
                     option = click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=field.description)
                 else:

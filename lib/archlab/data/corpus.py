@@ -21,7 +21,7 @@ from archlab.data.preparation import FILES, Index
 from archlab.data.splits import SPLITS
 from archlab.data.tokenizers import TOKENIZERS, Tokenizer
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.files import file_hash, json_hash, runs_dir, user_path, write_atomically, writing_to
+from archlab.files import file_hash, json_hash, read_json, runs_dir, user_path, write_atomically, writing_to
 from archlab.notebook import card
 
 # Raise this when the same files would give other tokens, or the cache's layout changes.
@@ -259,7 +259,7 @@ def cached_corpus(stored: dict[str, Any], config: DataConfig) -> Corpus | None:
     """The very tokens that a run's record of its corpus stands for, if the cache still has them."""
     for path in (runs_dir() / ".tokens").glob("*/index.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            index = json.loads(path.read_bytes())
+            index = read_json(path.read_bytes())
             found = Corpus(stored["name"], stored["origin"], config, path.parent, index)
             if (
                 "repeats" not in index
@@ -292,7 +292,7 @@ def _files(index: Index) -> tuple[str, ...]:
 
 def _cached_index(folder: Path) -> Index | None:
     try:
-        index: Index = json.loads((folder / "index.json").read_bytes())
+        index: Index = read_json((folder / "index.json").read_bytes())
         return index if all(index["sha256"][x] == file_hash(folder / x) for x in _files(index)) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None

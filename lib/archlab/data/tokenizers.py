@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 
 from archlab.errors import ArchlabError
+from archlab.files import read_json
 
 EOS, UNK = "<eos>", "<unk>"
 REPLACEMENT = "\ufffd"
@@ -73,7 +74,7 @@ class Tokenizer(ABC):
 
     @staticmethod
     def from_json(content: bytes) -> "Tokenizer":
-        stored = json.loads(content)
+        stored = read_json(content)
         return (TOKENIZERS | {Numbers.kind: Numbers})[stored["kind"]](stored["state"])
 
 

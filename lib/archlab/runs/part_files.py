@@ -43,7 +43,7 @@ def module_in_file(file: str) -> ModuleType:
 
 
 def _run(path: Path) -> tuple[ModuleType, dict[Path, str]]:
-    source, watch = "".join(TextFile(path, tidy_end=False, compose=False)), Watch()
+    source, watch = "".join(TextFile(path)), Watch()
     module = ModuleType(f"_layers_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     before, files, no_bytecode = set(sys.modules), [path], sys.dont_write_bytecode

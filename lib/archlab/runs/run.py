@@ -13,7 +13,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from archlab import moved
-from archlab.data.corpus import Corpus, CorpusSource, DataConfig, cached_corpus
+from archlab.data.corpus import Corpus, CorpusSource
 from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, brief, warn
@@ -34,7 +34,7 @@ from archlab.runs.recipe import recorded_parts
 from archlab.runs.settings import Settings, describe
 from archlab.tasks.own import Numbers, OwnData
 from archlab.tasks.parsing.lexicon import Lexicon
-from archlab.tasks.selection import Data, load_data, make_parser, make_task
+from archlab.tasks.selection import Data, load_data, make_parser, make_task, stored_data
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, within_memory
 from archlab.training.scoring import score
@@ -77,15 +77,6 @@ def check_length(length: Any, settings: Settings, data: Data) -> None:
         raise ArchlabError(
             f"a split of {data.name} has only {held:,} tokens, too few for a window of {length:,}"
         )
-
-
-def recorded_data(stored: dict[str, Any], settings: Settings) -> Data:
-    """Its tokens from the cache come first: the files may have changed, or be read otherwise by now."""
-    if settings.task == "language":
-        config = DataConfig.read(settings.model_dump(include={*DataConfig.model_fields}))
-        if cached := cached_corpus(stored, config):
-            return cached
-    return load_data(stored["origin"], settings)
 
 
 class Run:
@@ -296,8 +287,7 @@ class Run:
     def data(self, corpus: CorpusSource | Data | None = None) -> Data:
         """What it was trained on. Pass `corpus` if its files have moved."""
         settings, stored = self.read_settings(), self._record["corpus"]
-        if not isinstance(corpus, Data):
-            corpus = recorded_data(stored, settings) if corpus is None else load_data(corpus, settings)
+        corpus = stored_data(stored, settings, corpus)
         if corpus.hash != stored["hash"]:
             raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
         return corpus

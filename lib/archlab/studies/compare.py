@@ -240,7 +240,8 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
     unusual = {"tuning": not tune, "budget": equal != "steps", "score_length": length}
     checked = record.of_study(plan.protocol, jobs[plan.baseline], [name for name, x in unusual.items() if x])
     timed = {s.label: ratios[name] for name, s in searches.items() if ratios and s is winners[s.label]}
-    more = plan.twins, chosen, length, _notes(plan), plan.protocol, checked, timed, asked
+    left_out = getattr(jobs[plan.baseline].corpus, "caveat", "")
+    more = plan.twins, chosen, length, _notes(plan), plan.protocol, checked, timed, left_out, asked
     return shelf.saved(make(*found, jobs, where, *more))
 
 

@@ -8,13 +8,12 @@ from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.migrate import with_todays_fingerprints
-from archlab.runs.run import recorded_data
 from archlab.runs.settings import Settings
 from archlab.runs.train import Job
 from archlab.studies.script import Script
 from archlab.studies.statistics import Rule
 from archlab.studies.tuning import Search
-from archlab.tasks.selection import load_data
+from archlab.tasks.selection import load_data, stored_data
 
 
 class NamedData(NamedTuple):
@@ -41,7 +40,7 @@ def revived(job: Job) -> Job:
     """With its corpus loaded, and with the user's code if that very code is registered."""
     if not isinstance(cast(Any, job.corpus), NamedData):
         return job
-    data = recorded_data(job.corpus_record, job.settings)
+    data = stored_data(job.corpus_record, job.settings)
     if data.hash != job.corpus.hash:
         raise ArchlabError(f"{data.name} is no longer the text that this study was trained on")
     settings = with_todays_fingerprints(job.settings)

@@ -29,6 +29,7 @@ _FIELDS = (
     "score_length",
     "protocol",
     "record",
+    "left_out",
 )
 
 

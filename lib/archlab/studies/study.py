@@ -58,6 +58,7 @@ class Study:
     protocol: str | None = None
     record: str = ""  # how often such verdicts have agreed with known results
     _ratios: dict[str, timing.Ratio] = field(default_factory=dict)  # by which equal time was shared out
+    left_out: str = ""  # a sentence on any held-out text that was not scored
     plan: Plan | None = None  # what was asked for
     id: str = ""  # under which it is saved, for `load_study`; another view of a study has none
     _measured: dict[str, Any] = field(default_factory=dict)  # step times and gains, which are saved with it
@@ -187,7 +188,7 @@ class Study:
     @property
     def summary(self) -> list[str]:
         """The verdicts, then their caveats."""
-        return [*self.verdicts, *self.caveats, *filter(None, [wording.too_small(self)])]
+        return [*self.verdicts, *self.caveats, *filter(None, [wording.too_small(self), self.left_out])]
 
     @property
     def verdicts(self) -> list[str]:
@@ -383,6 +384,7 @@ class Study:
                     self.way_on,
                     *self.caveats,
                     wording.too_small(self),
+                    self.left_out,
                     self.record,
                 ],
             )

@@ -74,5 +74,6 @@ def standing(study: Any) -> str:
         f"Learning rates, {'tuned' if len(study.tuning) else 'not tuned'}: {rates}.",
         stage,
         too_small(study),
+        study.left_out,
     ]
     return " ".join(filter(None, sentences))

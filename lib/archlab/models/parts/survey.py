@@ -5,10 +5,12 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.checkpoint import CheckpointFunction
 
 from archlab.errors import ArchlabError
 from archlab.models.parts.code import changed
@@ -110,6 +112,8 @@ def _calls(model: Any, parts: list[UserPart], device: torch.device) -> dict[Any,
         calls.setdefault(part, (given[0], output))
 
     with ExitStack() as hooks, seeded("survey", device=device, libraries=True), uncompiled():
+        # A reentrant checkpoint would hide its layers from the graph, as compiling does.
+        hooks.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *given: run(*given)))
         for part in parts:
             hooks.enter_context(part.register_forward_hook(note))
         shape = 2, model.config.max_seq_len, *model.token_shape

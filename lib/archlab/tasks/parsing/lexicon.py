@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from archlab.files import read_json
 from archlab.tasks.parsing.conllu import DEPREL, FEATS, FORM, UPOS, XPOS, Sentence
 from archlab.training.config import IGNORED
 
@@ -107,7 +108,7 @@ class Lexicon:
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:
-        return cls(json.loads(content)["state"])
+        return cls(read_json(content)["state"])
 
     def encode(self, sentences: Sequence[Sentence], trees: bool = True) -> Trees:
         numbers = iter(range(self.root + 1, self.vocab_size))

@@ -16,6 +16,7 @@ from archlab.data import catalogue
 from archlab.data.overlap import PASSAGE
 from archlab.data.splits import SPLITS, split_of
 from archlab.errors import ArchlabError, unknown
+from archlab.files import read_json
 from archlab.tasks.parsing.conllu import FORM, Sentence, conllu_path, parse_conllu, read_conllu
 from archlab.tasks.parsing.grammar import generated_conllu
 from archlab.tasks.parsing.lexicon import Lexicon, Trees
@@ -123,7 +124,7 @@ def read_splits(
 
 def _own_files(source: TreebankLike) -> tuple[str, dict[str, Path]]:
     if isinstance(source, str) and source.startswith('{"train": '):  # a stored origin
-        source = json.loads(source)
+        source = read_json(source)
     if isinstance(source, Mapping):
         if stray := [key for key in source if not split_of(str(key))]:
             raise unknown("split", stray[0], SPLITS)
