@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from archlab.files import read_json
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
 corpus_flag = click.option(
     "--corpus",

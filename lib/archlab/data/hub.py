@@ -7,9 +7,10 @@ from typing import Any
 
 import tokenizers
 
+from archlab import files
 from archlab.data.tokenizers import BpeTokenizer, Tokenizer
 from archlab.errors import ArchlabError, first_line
-from archlab.files import read_json, user_path
+from archlab.files import user_path
 
 Name = str | os.PathLike[str]
 _FULL_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
@@ -43,7 +44,7 @@ def _from_merges(vocabulary: dict[str, int], merges: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = read_json(path.read_bytes())
+        content = files.read_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ArchlabError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
