@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
-from archlab.leaks.probe import Path
 from archlab.leaks.trained import trained_leak
+from archlab.runs.settings import resolve
+from archlab.training.scoring import Pass
 from helpers import SMALL, TINY, shaken
 
 QUICK = TINY | {"seeds": 2, "tune": False, "workers": 1, "n_layers": 1, "precision": "fp32"}
@@ -137,7 +138,7 @@ def test_every_cut_is_tried(cut):
 
     model = shaken(archlab.build(vocab_size=20, feed_forward=OnePair, **SMALL | {"max_seq_len": 64}))
     ids = torch.randint(20, (32, 64), generator=torch.Generator().manual_seed(0))
-    assert f"from position {cut} moves" in trained_leak(model, [ids], Path())
+    assert f"from position {cut} moves" in trained_leak(model, [Pass(ids)], resolve("baseline", {}))
 
 
 class Experts(nn.Module):
@@ -151,7 +152,10 @@ class Experts(nn.Module):
             return x
         if self.noise == "dropout":
             return F.dropout(x, 0.3)
-        return x * (torch.rand_like(x) > 0.3) if self.noise == "by hand" else x + torch.randn_like(x)
+        return {
+            "by hand": lambda: x * (torch.rand_like(x) > 0.3) * torch.randint(1, 3, x.shape),
+            "gaussian": lambda: F.rrelu(x + torch.randn_like(x), training=True),
+        }[self.noise]()
 
     def forward(self, x):
         (weight, choice), out = self.router(x).softmax(-1).max(-1), torch.zeros_like(x)
@@ -171,6 +175,54 @@ def test_noise_inside_experts_is_no_leak_and_hides_none(noise, text):
         archlab.compare({"mine": mine | {"room": 3}}, text, **how)
 
 
+OPENED_BY_NOISE = {
+    "a coin for each token": lambda x: x.where(
+        torch.bernoulli(torch.full_like(x, 0.5)).bool(), x.roll(-1, 1)
+    ),
+    "random links": lambda x: (torch.rand(x.shape[1], x.shape[1]) < 0.05).to(x) @ x,
+    "a dropped mask": lambda x: (F.dropout(torch.ones(x.shape[1], x.shape[1]), 0.3) == 0).to(x) @ x,
+}
+
+
+@pytest.mark.parametrize("kind", OPENED_BY_NOISE)
+def test_a_leak_that_noise_opens_is_not_put_down_to_noise(kind):
+    how = {"activation": lambda x: F.dropout(x + OPENED_BY_NOISE[kind](x), 0.1), "dropout": 0.1}
+    report = archlab.audit(archlab.build(vocab_size=9, **how, **SMALL))
+    assert "causal" in set(report.findings.check[report.findings.status == "fail"])
+
+
+def test_a_leak_in_only_some_batches_is_found_whenever_it_helped(tmp_path):
+    class Lucky(nn.Module):
+        def __init__(self, vocab_size):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(vocab_size))
+
+        def forward(self, ids):
+            peeks = not self.training and torch.rand(()) < 0.15
+            return self.shift + 9 * peeks * F.one_hot(ids.roll(-1, 1), len(self.shift))
+
+    (path := tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcd", k=400_000)))
+    with pytest.warns(archlab.ArchlabWarning, match="fails the audit"):
+        runs = [archlab.train("baseline", path, model=Lucky, seed=seed, **TINY) for seed in range(4)]
+    assert [bool(run.problem) for run in runs] == [run.evaluate(audit=False)["loss"] < 1.35 for run in runs]
+
+
+def test_a_language_model_with_no_mask_has_no_score(text):
+    with pytest.raises(archlab.ArchlabError, match="fails the audit"):
+        archlab.sweep([{"causal": False}], text, workers=1, **TINY)
+
+
+def test_a_part_need_not_be_able_to_take_a_step_beyond_its_last(text):
+    class Scheduled(nn.Module):
+        step = 0
+
+        def forward(self, x):
+            self.step += self.training
+            return x.relu() * ([1.0] * TINY["steps"])[self.step - 1]
+
+    assert archlab.sweep([{"activation": Scheduled}], text, workers=1, **TINY).score[0] > 0
+
+
 def test_rounding_that_tips_a_router_is_no_leak():
     class Undecided(archlab.FeedForward):
         def __init__(self, d_model, d_ff):
@@ -187,7 +239,7 @@ def test_rounding_that_tips_a_router_is_no_leak():
     ids = torch.randint(20, (8, 16), generator=torch.Generator().manual_seed(0))
     other = torch.cat([ids[:, :8], ids[:, 8:].flip(0)], 1)
     assert not torch.allclose(model(ids)[:, :8], model(other)[:, :8], atol=1e-4)
-    assert trained_leak(model, [ids], Path()) == ""
+    assert trained_leak(model, [Pass(ids)], resolve("baseline", {})) == ""
 
 
 class Joining(nn.Module):
@@ -283,5 +335,7 @@ def test_a_second_look_at_the_test_split_says_so(text):
     assert "second look" in first.at_length(8).caveats[0]
     tweaked = archlab.compare({"baseline": {}, "classic": {"dropout": 0.1}}, text, **QUICK)
     assert looks(tweaked.confirm()) == [True, True]
+    shorter = archlab.compare({"baseline": {}, "classic": {}}, text, **QUICK | {"steps": 5})
+    assert looks(shorter.confirm()) == [True, True]
     larger = study.extend({"gelu": {"activation": "gelu"}}).confirm().table.set_index("variant")
     assert "second look" in larger.caveat["classic"] and not larger.caveat["gelu"]

@@ -5,16 +5,21 @@ import json
 import runpy
 import subprocess
 import sys
-from functools import partial
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from types import ModuleType
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import archlab
+from archlab.models.parts import fingerprint
 from archlab.models.parts.fingerprint import Fingerprint
 from helpers import TINY
 
@@ -76,7 +81,7 @@ def test_an_edit_to_a_helper_makes_a_new_run_however_it_is_reached(way, package,
         assert found[1] == pytest.approx(plain.val_loss, abs=1e-5)
 
 
-@pytest.mark.parametrize("way", ["getattr", "an import inside"])
+@pytest.mark.parametrize("way", ["getattr", "an import inside", "an inner module"])
 def test_a_file_that_was_edited_but_not_imported_again_is_refused(way, package, text):
     package(1)
     exec(WAYS[way], cell := {})
@@ -86,9 +91,72 @@ def test_a_file_that_was_edited_but_not_imported_again_is_refused(way, package, 
         archlab.train("baseline", text, activation=cell["act"], **EXACT)
 
 
+def test_a_constant_that_was_edited_but_not_imported_again_is_refused(package, text, tmp_path):
+    package(1)
+    exec("from acts import impl\ndef act(x): return impl.SCALE * x.relu()", cell := {})
+    first, file = archlab.train("baseline", text, activation=cell["act"], **EXACT), tmp_path / "acts/impl.py"
+    file.write_text(file.read_text() + "OTHER = 3  # which nothing uses\n")
+    assert archlab.train("baseline", text, activation=cell["act"], **EXACT).id == first.id
+    file.write_text(file.read_text().replace("SCALE = 1", "SCALE = 25"))
+    with pytest.raises(archlab.ArchlabError, match=r"SCALE in impl\.py was edited after it was imported"):
+        archlab.train("baseline", text, activation=cell["act"], **EXACT)
+    importlib.reload(cell["impl"])
+    assert archlab.train("baseline", text, activation=cell["act"], **EXACT).val_loss != first.val_loss
+
+
+def test_a_lookup_in_the_notebook_itself_is_refused():
+    source = "import sys\ndef act(x, kind='f'): return getattr(sys.modules[__name__], kind)(x)"
+    exec(source, cell := {"__name__": "__main__"})
+    with pytest.raises(archlab.ArchlabError, match="looks a name up in its own script or notebook"):
+        archlab.register("mine", activation=cell["act"])
+
+
+def test_a_package_that_was_installed_from_a_folder_counts_by_its_files(tmp_path, monkeypatch):
+    (about := tmp_path / "site-packages/mine-0.1.dist-info").mkdir(parents=True)
+    (about / "direct_url.json").write_text("{}")
+    monkeypatch.setitem(sys.modules, "mine", module := ModuleType("mine"))
+    module.__file__, digests = str(about.with_name("mine.py")), set()
+    for checksum in "aba":
+        (about / "RECORD").write_text(f"mine.py,sha256={checksum},9\n")
+        fingerprint._local_build.cache_clear()  # as a restart does
+        digests.add(Fingerprint(lambda x: module.act(x)).digest)
+    assert len(digests) == 2
+
+
+class Marked(nn.Module):
+    by_id: ClassVar = {}
+
+    def __init__(self, how="plain"):
+        super().__init__()
+        self.how, self.gain, self.me = how, nn.Parameter(torch.ones(())), weakref.ref(self)
+        self.gain.times = 5
+        if how == "id":
+            self.by_id[id(self)] = 5
+
+    def forward(self, x):
+        times = {"mark": getattr(self.gain, "times", 1), "id": self.by_id.get(id(self), 1)}.get(self.how, 5)
+        training = (self.me() if self.how == "weak reference" else self).training
+        return F.dropout(x.relu(), 0.5, training) * self.gain * times
+
+
+def test_the_copy_that_is_scored_is_the_model_that_was_trained(text):
+    ways = "plain", "mark", "weak reference"
+    assert (
+        len({archlab.train("baseline", text, activation=Marked, how=x, **EXACT).val_loss for x in ways}) == 1
+    )
+    with pytest.raises(archlab.ArchlabError, match="a copy of the model with Marked gives other logits"):
+        archlab.train("baseline", text, activation=Marked, how="id", **EXACT)
+
+
 def _opened(path):
     with safetensors.safe_open(path, "pt") as file:
         return file.get_tensor("x").item()
+
+
+def _by_path(path):
+    module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("mine", path))
+    spec.loader.exec_module(module)
+    return module.X
 
 
 def _save(value, path):
@@ -101,6 +169,13 @@ FILES = {
     "x.pt": (torch.save, torch.load),
     "x.safetensors": (_save, lambda path: safetensors.torch.load_file(path)["x"].item()),
     "opened.safetensors": (_save, _opened),
+    "x.bin": (lambda x, path: np.float32(x).tofile(path), lambda path: torch.from_file(path, size=1).item()),
+    "thread.npy": (
+        lambda x, path: np.save(path, x),
+        lambda x: float(ThreadPoolExecutor().submit(np.load, x).result()),
+    ),
+    "cached.npy": (lambda x, path: np.save(path, x), cache(lambda path: float(np.load(path)))),
+    "x.py": (lambda value, path: path.write_text(f"X = {value}"), _by_path),
 }
 
 
@@ -114,7 +189,8 @@ class Scaled(nn.Module):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_that_a_part_reads_counts_by_its_content(name, tmp_path, text):
+def test_a_file_that_a_part_reads_counts_by_its_content(name, tmp_path, text, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     write, read = FILES[name]
     part, runs = partial(Scaled, read, str(tmp_path / name)), []
     for value in (1.0, 9.0, 1.0):
@@ -177,7 +253,8 @@ def test_something_that_is_first_used_late_is_refused_each_time(tmp_path, packag
 
 
 def test_a_variable_of_the_environment_counts_and_reaches_a_worker(text, monkeypatch):
-    exec("import os\ndef act(x): return float(os.environ.get('MY_GAIN', 1)) * x.relu()", cell := {})
+    source = "import os\ndef knob(name): return float(os.getenv('MY_' + name, 1))\n"
+    exec(source + "def act(x): return knob('GAIN') * x.relu()", cell := {})
     first = archlab.sweep([{"activation": cell["act"]}], text, workers=2, **EXACT)
     monkeypatch.setenv("MY_GAIN", "9")
     second = archlab.sweep([{"activation": cell["act"]}], text, workers=2, **EXACT)

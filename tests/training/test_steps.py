@@ -93,6 +93,41 @@ def test_an_optimizer_gets_a_closure(make, text):
     assert_alike(run.model, by_hand(text, make, steps=4))
 
 
+@pytest.mark.parametrize("refuses", [False, True])
+def test_an_optimizer_that_has_no_use_for_a_closure_trains_as_without_one(refuses, text):
+    class Signed(torch.optim.SGD):
+        def step(self, closure=None):
+            assert closure is None or not refuses
+            for weight in flat(self.param_groups):
+                weight.grad.sign_()
+            super().step(closure)
+
+    class Plain(Signed):
+        def step(self):
+            super().step()
+
+    assert same_weights(
+        *(archlab.train("classic", text, optimizer=x, **PLAIN).model for x in (Signed, Plain))
+    )
+
+
+def test_a_part_may_take_a_gradient_in_its_forward(text):
+    class Slope(nn.Module):
+        def forward(self, x):
+            with torch.enable_grad():
+                x = x if x.requires_grad else x.detach().requires_grad_()
+                return torch.autograd.grad(F.softplus(self.same(x)).sum(), x, create_graph=self.training)[0]
+
+        def __init__(self):
+            super().__init__()
+            self.same = nn.Identity()
+
+    ours, plain = (
+        archlab.train("classic", text, activation=x, **PLAIN) for x in (Slope, lambda x: x.sigmoid())
+    )
+    assert ours.val_loss == pytest.approx(plain.val_loss, abs=1e-4)
+
+
 def test_a_closure_that_is_called_first_costs_no_second_pass(text):
     class Counting(nn.ReLU):
         calls = 0

@@ -1,27 +1,29 @@
 """Running someone's model repeatably, and measuring how far its logits move."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from archlab.errors import ArchlabError
+from archlab.leaks.noise import FrozenNoise
 from archlab.models.modes import private_copy
 from archlab.models.parts.attributes import Snapshots, same
 from archlab.models.parts.blame import PartError
 from archlab.models.parts.copying import uncompiled
-from archlab.seeding import seeded, stream
+from archlab.seeding import stream
 from archlab.training.fast import computing
 from archlab.training.hardware import is_out_of_memory
+from archlab.training.scoring import drawing
 
 # Changes are relative to the spread of the logits. Rounding stays under these in each type.
 ROUNDING = {"fp64": 1e-9, "fp32": 1e-4, "bf16": 0.25}
-_NOISE = ("rand", "randn", "uniform", "normal", "exponential")
 
 
 @dataclass(frozen=True)
@@ -51,26 +53,6 @@ class _Float64Watch(TorchFunctionMode):
         return result
 
 
-class _FrozenNoise(TorchDispatchMode):
-    """Makes noise the same for every token: dropout keeps all, and any other draw gives `level`."""
-
-    def __init__(self, level: float) -> None:
-        super().__init__()
-        self.level = level
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded not in func.tags:
-            return func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__.rstrip("_").removesuffix("_like")
-        if name == "native_dropout":
-            return func(args[0], 0.0, False)
-        with seeded("frozen", device=args[0].device if args and isinstance(args[0], Tensor) else None):
-            result = func(*args, **(kwargs or {}))
-        if name in ("bernoulli", *_NOISE) and result.ndim:  # a single draw, for a whole layer, stays random
-            result.fill_(1 if name == "bernoulli" else self.level)
-        return result
-
-
 class Probe:
     """A private copy of a model whose every call starts from the same state, random state included."""
 
@@ -79,6 +61,7 @@ class Probe:
         self.device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
         if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in self.model.parameters()):
             self.model.float()  # rounding would pass for a leak, and swallow a small learning step
+        self._turns: dict[Path, Iterator[list[Any]]] = {}
         self._note_state()
 
     def _note_state(self) -> None:
@@ -121,7 +104,7 @@ class Probe:
         self._restore_state()
         self.model.train(path.training)
         with (
-            seeded(self.seed, "audit", device=self.device, libraries=True),
+            drawing(self.seed, self.device),
             torch.set_grad_enabled(path.gradients),
             computing(self.device, path.precision, path.fast),
             uncompiled(),
@@ -159,20 +142,26 @@ class Probe:
     def dependence(
         self, ids: Tensor, other: Tensor, kept: Any, path: Path, before: Tensor, floor: float = 0.0
     ) -> float:
-        """How far `before[kept]` moves when `ids` become `other`; 0 if an honest model could do that.
-
-        Random draws are dealt out in order, so dropout inside an expert falls on other tokens once a later
-        one goes elsewhere. A leak must therefore remain when the noise is frozen, low or high.
-        """
+        """How far `before[kept]` moves when `ids` become `other`; 0 if only rounding or noise does that."""
         moved = change(before[kept], self.logits(other, path)[kept])
         if moved <= (ROUNDING["bf16"] if path.precision == "bf16" else floor):
             return 0.0
         pair = ids, other, kept
-        frozen = (_FrozenNoise(level) for level in (0.02, 0.98))
         leaks = self._remains(moved, pair, path, nullcontext()) and any(
-            self._remains(self._moved(pair, path, noise), pair, path, noise) for noise in frozen
+            self._remains(self._moved(pair, path, noise), pair, path, noise)
+            for noise in self._freezings(path)
         )
         return moved if leaks else 0.0
+
+    def _freezings(self, path: Path) -> Iterator[FrozenNoise]:
+        """All draws high, each line's alone low, and all low. Once all were in vain, they take turns."""
+        if path in self._turns:
+            yield FrozenNoise(next(self._turns[path]))
+            return
+        yield (high := FrozenNoise())
+        lows = [*([line] for line in high.lines), *[[*high.lines]] * (len(high.lines) > 1)]
+        yield from map(FrozenNoise, lows)
+        self._turns[path] = cycle([[], *lows])
 
     def _remains(self, moved: float, pair: Any, path: Path, noise: AbstractContextManager[Any]) -> bool:
         """Whether a change is more than rounding, from values that cancel as in an FFT or a shared maximum.
@@ -182,6 +171,7 @@ class Probe:
         """
         large = ROUNDING["bf16"] if path.precision == "bf16" else 100 * ROUNDING["fp32"]
         if moved > large:  # it may be on a path that float64 does not take
+            self._nudged.seed = self.seed
             return self._nudged._moved(pair, path, noise) > (
                 large if path.precision == "bf16" else large / 10
             )
@@ -189,6 +179,7 @@ class Probe:
             return False
         try:
             wide = self._wide
+            wide.seed = self.seed
             with _Float64Watch() as watch:
                 moved = wide._moved(pair, Path(path.training, path.gradients), noise)
         except (ArchlabError, MemoryError):  # it does not run in float64
@@ -198,9 +189,8 @@ class Probe:
     def _moved(
         self, pair: tuple[Tensor, Tensor, Any], path: Path, noise: AbstractContextManager[Any]
     ) -> float:
-        ids, other, kept = pair
-        with noise:
-            return change(self.logits(ids, path)[kept], self.logits(other, path)[kept])
+        with noise:  # under which a row may have nothing left to attend to
+            return change(*(self.logits(ids, path)[pair[2]].nan_to_num(0, 0, 0) for ids in pair[:2]))
 
     @cached_property
     def _wide(self) -> "Probe":

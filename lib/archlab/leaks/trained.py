@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from archlab.errors import ArchlabError
 from archlab.leaks.probe import ROUNDING, Path, Probe, altered, change
 from archlab.leaks.source import leak_source
 from archlab.models.modes import evaluating, fresh_copies
 from archlab.seeding import stream
+from archlab.training.config import READ_AHEAD
+from archlab.training.scoring import Pass
 
 _MOST_PASSES = 8  # of cuts, for one batch
 _MIXTURES = 16
@@ -41,16 +43,19 @@ class _Trained(Probe):
         return logits @ torch.randn(logits.shape[-1], _MIXTURES, generator=stream("mixtures")).to(logits)
 
 
-def trained_leak(model: nn.Module, batches: Sequence[Tensor], path: Path) -> str:
-    """What lets the model see later tokens or other rows in these [B, T] batches. Empty if nothing does."""
-    subject: Any = model
-    if not subject.config.causal or subject.vocab_size < 2:
+def trained_leak(model: Any, passes: Sequence[Pass], settings: Any, training: bool = False) -> str:
+    """What lets the model see later tokens or other rows in these passes. Empty if nothing does."""
+    if (not settings.causal and settings.task in (*READ_AHEAD, "own")) or model.vocab_size < 2:
         return ""
-    probe = _Trained(model, subject.vocab_size, 0)
+    probe, path = _Trained(model, model.vocab_size, 0), Path(training, training, fast=settings.fast)
     try:
-        return next(filter(None, (_leak_in(probe, ids.cpu(), path) for ids in batches)), "")
+        for ids, probe.seed in passes:
+            if leak := _leak_in(probe, ids.cpu(), path):
+                return leak
     except ArchlabError as error:
-        return f"{error}, so a leak cannot be ruled out"
+        # A model need not be able to take a step beyond its last, but it must stand being scored.
+        return "" if training else f"{error}, so a leak cannot be ruled out"
+    return ""
 
 
 def _leak_in(probe: Probe, ids: Tensor, path: Path) -> str:

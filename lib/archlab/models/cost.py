@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.module_tracker import ModuleTracker
 
 from archlab.models.modes import evaluating, private_copy
 from archlab.models.parts.copying import uncompiled
@@ -40,6 +41,16 @@ def _countable_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
+class _ForwardTracker(ModuleTracker):
+    """torch's own also hooks the graph, which breaks a layer that calls `autograd.grad` in its forward."""
+
+    def _fw_pre_hook(self, module: nn.Module, *_: Any) -> None:
+        super()._fw_pre_hook(module, ())
+
+    def _fw_post_hook(self, module: nn.Module, *_: Any) -> None:
+        super()._fw_post_hook(module, (), ())
+
+
 def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     """Forward FLOPs per token under each module's name ("" is the whole), at length `seq_len`.
 
@@ -60,6 +71,8 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
     ids = torch.randint(getattr(model, "vocab_size", 1), shape, generator=stream("flops"))
     ids = ids.to(next(model.parameters()).device)
     model = private_copy(model) if user_parts(model) else model  # a user's part may learn from any call
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    counter.mod_tracker = _ForwardTracker()
     with (
         seeded("flops", device=ids.device, libraries=True),
         torch.no_grad(),
@@ -67,7 +80,7 @@ def flops_by_module(model: nn.Module, seq_len: int) -> dict[str, float]:
         evaluating(model),
         _at_full_cost(model),
         _countable_attention(),
-        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+        counter,
     ):
         model(ids)
     counts = counter.get_flop_counts().items()

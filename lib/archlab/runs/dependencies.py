@@ -9,12 +9,14 @@ import os
 import pickle
 import site
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -32,6 +34,8 @@ T = TypeVar("T")
 _PLUMBING = ("importlib", "linecache", "torch._dynamo", "torch._inductor", "triton", "matplotlib")
 _SYSTEM = (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__))
 _SYSTEM += ("/proc", "/sys", "/etc", "/usr/share")
+_READS_A_VARIABLE, _OF_ENVIRON = type(os.environ).__getitem__.__code__, ("os", "collections.abc")
+_OF_TORCHRUN = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"}  # variables that differ within one run
 _LARGE = 1 << 24  # bytes, from which a file is hashed once for each time that it is written
 
 
@@ -46,6 +50,7 @@ class Watch:
         self.files: dict[str, str | None] = {}  # the hash of each, or None once the code has written it
         self.ran: set[tuple[str, str]] = set()  # the module and the name of each function
         self.imported: set[str] = set()
+        self.variables: set[str] = set()
         self._handed: dict[str, int] = {}  # files, with when each was last changed
         self._theirs: dict[int, bool] = {}
 
@@ -56,6 +61,8 @@ class Watch:
             if closely and inspect.isroutine(sys.getprofile() or print):  # a profiler cannot be put back
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.callback(self._note_handed)
+                stack.callback(_closely.pop, self)
+                _closely[self] = {*threading.enumerate()}
                 stack.callback(sys.setprofile, sys.getprofile())
                 sys.setprofile(self._called)
             return work()
@@ -78,7 +85,15 @@ class Watch:
         if _watch.get() is not self:  # in a callback
             return
         if event == "call" and self._is_theirs(frame):
-            self.ran.add((frame.f_globals.get("__name__", ""), frame.f_code.co_qualname))
+            self.ran.add((module := frame.f_globals.get("__name__", ""), frame.f_code.co_qualname))
+            if frame.f_code.co_name == "<module>" and module not in sys.modules:  # loaded by its path
+                handed = [frame.f_code.co_filename]
+        elif event == "call" and frame.f_code is _READS_A_VARIABLE:
+            callers = (
+                x for x, _ in traceback.walk_stack(frame) if x.f_globals.get("__name__") not in _OF_ENVIRON
+            )
+            if self._is_theirs(next(callers)):
+                self.variables |= {frame.f_locals["key"]} - _OF_TORCHRUN
         elif event == "call" and self._is_theirs(frame.f_back):
             handed = frame.f_locals.values() if _is_library(frame.f_globals.get("__name__")) else ()
         elif event == "return" and inspect.ismodule(callee) and self._is_theirs(frame.f_back):
@@ -96,6 +111,7 @@ class Watch:
 
 
 _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_closely: dict[Watch, set[threading.Thread]] = {}  # each with the threads that were there before it
 
 
 @contextmanager
@@ -113,13 +129,17 @@ def _listen() -> None:
 
 
 def _opened(event: str, given: tuple[Any, ...]) -> None:
-    if event != "open" or (watch := _watch.get()) is None or isinstance(given[0], int):
+    if event not in ("open", "sqlite3.connect") or isinstance(given[0], int):
+        return
+    started = (watch for watch, before in [*_closely.items()] if threading.current_thread() not in before)
+    if (watch := _watch.get(next(started, None))) is None:
         return
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if is_users(frame):
-            return watch.note(given[0], written=bool(given[2] & (os.O_WRONLY | os.O_TRUNC)))
+            break
         if frame.f_code is Watch.run.__code__ or frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             return
+    watch.note(given[0], written=event == "open" and bool(given[2] & (os.O_WRONLY | os.O_TRUNC)))
 
 
 def _is_library(module: str | None) -> bool:
@@ -129,6 +149,8 @@ def _is_library(module: str | None) -> bool:
 def _is_foreign(callee: Any) -> bool:
     """Whether it is a method of an object such as safetensors' `safe_open`, which may stand for a file."""
     kind = type(getattr(callee, "__self__", None))
+    if callee.__name__ == "from_file":
+        return True
     if kind.__module__ == "builtins":  # where an extension's class is, unless it says otherwise
         return bool(kind.__flags__ & 1 << 9)  # made as its library loaded, unlike Python's own
     return _is_library(kind.__module__) and not kind.__module__.startswith(("torch", "numpy"))
@@ -177,7 +199,7 @@ class Dependencies:
         names |= {name.rsplit(".", up)[0] for name in names for up in range(name.count(".") + 1)}
         modules = {name: sys.modules[name] for name in sorted(names) if name in sys.modules}
         whole = [*map(Fingerprint, modules.values())]
-        variables = sorted(set().union(*(one.variables for one in (*fingerprints, *whole))))
+        variables = sorted(watch.variables)
         digests = {f"file {path}": x for path, x in watch.files.items() if x and x == _hash(path)}
         digests |= {f"module {name}": one.digest for name, one in zip(modules, whole, strict=True)}
         digests |= {f"variable {name}": json_hash(os.environ.get(name)) for name in variables}
@@ -223,7 +245,8 @@ class Dependencies:
         """Refuse a run that has used something which its id does not cover."""
         files = (path for path, found in watch.files.items() if found and found not in self.identity)
         modules = (x for x in _unforeseen_modules(watch, self.known) if f"module {x}" not in self.digests)
-        if late := next(files, None) or next(modules, None):
+        variables = (f"the variable {x}" for x in watch.variables - self.variables.keys())
+        if late := next(chain(files, modules, variables), None):
             self._refuse_edits()
             raise UnforeseenError(
                 f"your part first uses {late} partway through training, where an edit to it would go unseen; "

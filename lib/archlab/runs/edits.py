@@ -1,8 +1,9 @@
 """Refusing to train code that the user has since edited, in a cell or in a file."""
 
+import ast
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, reduce
 from importlib.machinery import SourceFileLoader
@@ -15,6 +16,7 @@ from archlab.models.parts.bytecode import nested_code, outline
 from archlab.models.parts.fingerprint import Fingerprint
 
 HELD: dict[str, list[Any]] = defaultdict(list)  # all that each name's parts have ever reached
+_FIRST_SEEN: dict[tuple[int, str], tuple[Any, bytes]] = {}  # a file's source, by its import and a fingerprint
 
 
 def reached(recipe: Any) -> list[Any]:
@@ -62,17 +64,45 @@ def _outline(code: CodeType) -> str:
     return repr((steps, [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants]))
 
 
+@lru_cache(64)
+def _statements(source: bytes) -> dict[str, str]:
+    """The top-level statements of a file that give each name its value."""
+    found: dict[str, str] = defaultdict(str)
+    for node in ast.parse(source).body:
+        stored = (x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store))
+        for name in [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else stored:
+            found[name] += ast.dump(node)
+    return dict(found)
+
+
+def _edited(
+    module: dict[str, Any], source: bytes, functions: list[FunctionType], digest: str
+) -> Iterator[str]:
+    """The names that these functions use, and that the module's file now defines otherwise."""
+    for function in functions:
+        its = function.__globals__ is module and function.__code__.co_filename == module["__file__"]
+        if its and _outline(function.__code__) not in _outlines(source):
+            yield function.__name__
+    # A constant leaves no trace of its source, so the file is compared with what it was for this same code.
+    _, before = _FIRST_SEEN.setdefault((id(module["__spec__"]), digest), (module["__spec__"], source))
+    used = {name for x in functions for code in nested_code(x.__code__) for name in code.co_names}
+    used |= {x.__qualname__.partition(".")[0] for x in functions}
+    yield from (x for x in sorted(used) if _statements(before).get(x) != _statements(source).get(x))
+
+
 def refuse_unloaded(parts: Iterable[Any]) -> None:
-    """Python imports a file once, so it would go on running a function as it was before an edit."""
+    """Python imports a file once, so it would go on running what the file held before an edit."""
     fingerprints = [*map(Fingerprint, parts)]
-    fingerprints += [Fingerprint(sys.modules[name]) for one in fingerprints for name in one.imported]
-    for function in (x for one in fingerprints for x in one.definitions if isinstance(x, FunctionType)):
-        module, file = function.__globals__, function.__code__.co_filename
-        as_written = type(module.get("__loader__")) is SourceFileLoader and module.get("__file__") == file
+    fingerprints += [Fingerprint(sys.modules[name]) for one in fingerprints for name in sorted(one.imported)]
+    functions = [x for one in fingerprints for x in one.definitions if isinstance(x, FunctionType)]
+    homes = [*(x.__globals__ for x in functions), *(vars(x) for one in fingerprints for x in one.modules)]
+    for module in {id(home): home for home in homes}.values():
+        as_written = type(module.get("__loader__")) is SourceFileLoader
         if as_written and module["__name__"] != "__main__":  # a script may be edited while it runs
+            file, digest = Path(module["__file__"]), "".join(one.digest for one in fingerprints)
             with suppress(OSError, SyntaxError, ValueError):
-                if _outline(function.__code__) not in _outlines(Path(file).read_bytes()):
+                for name in _edited(module, file.read_bytes(), functions, digest):
                     raise ArchlabError(
-                        f"{function.__name__} in {Path(file).name} was edited after it was imported; "
-                        "reload that module, or restart Python"
+                        f"{name} in {file.name} was edited after it was imported; reload that module, or "
+                        "restart Python"
                     )

@@ -13,7 +13,9 @@ from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.files import json_hash, read_json, write_atomically
 from archlab.models.cost import flops_per_token
+from archlab.models.modes import private_copy
 from archlab.models.parts.code import changed
+from archlab.models.parts.copying import uncompiled
 from archlab.models.parts.fingerprint import Fingerprint
 from archlab.models.parts.survey import throwaway
 from archlab.models.parts.user_part import user_parts
@@ -23,7 +25,7 @@ from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, survey, within_memory
 from archlab.training.loop import Trainer
-from archlab.training.scoring import score
+from archlab.training.scoring import drawing, score
 
 if TYPE_CHECKING:
     from archlab.runs.train import Job
@@ -79,6 +81,7 @@ def rehearse(job: "Job", root: Path) -> Rehearsal:
         _check_parts(trainer.model, known)
         resumable = _resumes(trainer, trial)
         _score_windows(trainer.model, job)
+        _check_copy(trainer)
         found = Rehearsal(flops_per_token(trainer.model, job.settings.max_seq_len), resumable)
     write_atomically(path, json.dumps(found._asdict()).encode())
     return found
@@ -96,6 +99,22 @@ def _check_parts(model: Any, known: set[Tensor]) -> None:
     for lost in model.config.user_parts("kernel", "heads", "activation", "norm", "feed_forward", "positions"):
         if lost.code not in built and len(model.config.layers or ()) <= model.config.n_layers:
             raise ArchlabError(f"nothing in this model has a place for the {lost.kind} {lost.name}")
+
+
+@torch.no_grad()
+def _check_copy(trainer: Trainer) -> None:
+    """Scores come from copies, so a copy must be the same model."""
+    if trainer.settings.task == "parse" or not (parts := user_parts(trainer.model)):
+        return
+    ids, found = trainer.task.batch(0)[0][:2].to(trainer.device), []
+    for model in (private_copy(trainer.model), trainer.model):
+        with drawing(0, trainer.device), uncompiled():
+            found.append(model.eval()(ids))
+    if not torch.allclose(found[0], found[1], rtol=1e-4, atol=1e-5, equal_nan=True):
+        raise ArchlabError(
+            f"a copy of the model with {parts[0].part.name} gives other logits than the model, so it "
+            "cannot be scored; seed whatever it draws, and keep its state on `self`, not under `id(self)`"
+        )
 
 
 def _resumes(straight: Trainer, job: "Job") -> bool:

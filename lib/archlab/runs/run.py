@@ -18,7 +18,6 @@ from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, brief, warn
 from archlab.files import json_hash, runs_dir, user_path
-from archlab.leaks import probe
 from archlab.leaks.trained import trained_leak
 from archlab.models.generation import Sampling, continue_text
 from archlab.models.language_model import make_language_model
@@ -281,8 +280,8 @@ class Run:
             model.to(device)
             if edited is None:
                 self._check_whole(model, trained_on)
-            scores, batches = score(make_task(corpus, settings), model, part)
-            return scores, trained_leak(model, batches, probe.Path(fast=settings.fast))
+            scores, passes = score(make_task(corpus, settings), model, part)
+            return scores, trained_leak(model, passes, settings)
 
     def data(self, corpus: CorpusSource | Data | None = None) -> Data:
         """What it was trained on. Pass `corpus` if its files have moved."""

@@ -14,7 +14,6 @@ import torch
 from archlab import __version__
 from archlab.errors import ArchlabError, brief, warn
 from archlab.files import runs_dir
-from archlab.leaks import probe
 from archlab.leaks.trained import trained_leak
 from archlab.models.cost import count_parameters, flops_per_token
 from archlab.models.language_model import make_language_model
@@ -31,6 +30,7 @@ from archlab.runs.settings import resolve
 from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
 from archlab.training.ranks import ALONE, Ranks, joined
+from archlab.training.scoring import Pass
 
 T = TypeVar("T")
 CHECKPOINT_SECONDS = 30.0
@@ -206,14 +206,14 @@ def _fit(
     if not (fault := trainer.divergence()):
         if trainer.history[-1]["seconds"] > CHECKPOINT_SECONDS:  # lest scoring be interrupted
             checkpoint()
-        scores, batches = _watched(job, trainer.finish, watch=watch)
+        scores, passes = _watched(job, trainer.finish, watch=watch)
         fault = None if math.isfinite(scores["loss"]) else "the validation loss is not finite"
     _note_progress(record, trainer)
     if fault:
         problem = f"diverged at step {record['step']}: {fault}; try an lr below {trainer.settings.lr:g}"
         record |= {"status": "diverged", "problem": problem}
     else:
-        leaks = trainer.ranks.from_first(partial(_leaks, trainer, batches))
+        leaks = trainer.ranks.from_first(partial(_leaks, trainer, passes))
         record |= {"status": "finished", "scores": {"valid": scores}, "leaks": leaks}
     if trainer.ranks.first:
         folder.save_weights(trainer.model, trainer.rule.matrices, record)
@@ -221,12 +221,12 @@ def _fit(
         folder.drop_checkpoints()
 
 
-def _leaks(trainer: Trainer, scored: list[torch.Tensor]) -> dict[str, str]:
+def _leaks(trainer: Trainer, scored: list[Pass]) -> dict[str, str]:
     """What the audit finds in the trained model, as it was scored and as it was trained."""
-    fast, ids = trainer.settings.fast, trainer.ranks.rows(trainer.task.batch(0))[0]
+    trained = [Pass(trainer.ranks.rows(trainer.task.batch(0))[0])]
     return {
-        "valid": trained_leak(trainer.model, scored, probe.Path(fast=fast)),
-        IN_TRAINING: trained_leak(trainer.model, [ids], probe.Path(training=True, gradients=True, fast=fast)),
+        "valid": trained_leak(trainer.model, scored, trainer.settings),
+        IN_TRAINING: trained_leak(trainer.model, trained, trainer.settings, training=True),
     }
 
 

@@ -45,6 +45,26 @@ def _built_in(groups: list[dict[str, Any]], settings: TrainingConfig) -> list[to
     return parts + ([kind(rest, betas=(settings.beta1, settings.beta2), fused=fused or None)] if rest else [])
 
 
+class _Closure:
+    """Most optimizers call a closure first of all, if they get one. That call finds the step's own gradients.
+
+    So it costs no second pass, and a subclass that edits them before `super().step(closure)` keeps its edits.
+    """
+
+    def __init__(self, again: Callable[[], Tensor], loss: Tensor, weights: list[nn.Parameter]) -> None:
+        self._again, self._loss, self.called = again, loss, False
+        self._before = {weight: weight.detach().clone() for weight in weights}
+
+    def moved(self) -> bool:
+        return not all(torch.equal(weight, value) for weight, value in self._before.items())
+
+    def __call__(self) -> Tensor:
+        gradients = (x.grad.to_dense().any() for x in self._before if x.grad is not None)
+        known = not self.called and any(gradients) and not self.moved()
+        self.called = True
+        return self._loss if known else self._again()
+
+
 class Optimizers:
     """All of a model's optimizers, stepped and stored as one."""
 
@@ -130,27 +150,18 @@ class Optimizers:
             for part in self._parts:
                 part.step()
             return
-        asks = any(
-            one.name == "closure" or one.default is one.empty for one in parameters(self.hook.own.step)
-        )
+        step = self.hook.own.step
         with self.hook.blamed("fails", "step"):
-            self.hook.own.step(*[self._lazily(closure, loss)] if asks else [])
-
-    def _lazily(self, closure: Callable[[], Tensor], loss: Tensor) -> Callable[[], Tensor]:
-        """Most optimizers call a closure first of all, if they get one. That should cost no second pass."""
-
-        def tensors() -> list[Tensor]:
-            found = (x for weight in self._parameters.values() for x in (weight, weight.grad))
-            return [x.detach().to_dense() for x in found if x is not None]
-
-        before = [x.clone() for x in tensors()]
-
-        def lazy() -> Tensor:
-            known = len(now := tensors()) == len(before) and all(map(torch.equal, now, before))
-            before.clear()
-            return loss if known else closure()
-
-        return lazy
+            if not any(one.name == "closure" or one.default is one.empty for one in parameters(step)):
+                step()
+                return
+            lazy = _Closure(closure, loss, [*self._parameters.values()])
+            try:
+                step(lazy)
+            except (AssertionError, NotImplementedError, RuntimeError, ValueError):
+                if lazy.called or lazy.moved():
+                    raise
+                step()  # it names a closure only to refuse one
 
     def state(self) -> dict[str, Tensor]:
         """Flat tensors named `parameter/moment`. A user's optimizer is saved whole, with the other hooks."""

@@ -60,7 +60,7 @@ def capture(*parts: Any) -> list[str]:
         except Exception as error:
             fault = f"{' or '.join(map(name_of, parts))} refers to something that cannot be copied ({error})"
         objects = any(not inspect.isroutine(x) and not inspect.isclass(x) for x in map(underlying, parts))
-        used_up = objects or any(one.has_weights for one in found)
+        used_up = objects or any(one.wears for one in found)
         KNOWN[frozenset(live)] = Code(frozenset(live), copy, fault, live, used_up)
     return [one.digest for one in found]
 

@@ -14,6 +14,7 @@ import pickle
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -62,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__,)
         if isinstance(value, CodeType):  # with its file's name, so that an error can quote the line
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is weakref.ref and value() is not None:
+            return weakref.ref, (value(),)
         if plain := compiled_from(value):
             return operator.call, (inspect.getclosurevars(value).nonlocals.get("self", _same), plain)
         if isinstance(value, ModuleType) and not is_installed(value.__name__, vars(value)):
@@ -99,9 +102,9 @@ def _cached(function: Any) -> Any:
     return lru_cache(function)
 
 
-def _filled(module: ModuleType, members: dict[str, Any]) -> ModuleType:
-    vars(module).update(members)
-    return module
+def _filled(holder: T, members: dict[str, Any]) -> T:
+    vars(holder).update(members)
+    return holder
 
 
 def pickled(value: Any) -> bytes:
@@ -130,7 +133,13 @@ class _LocalPickler(_Pickler):
             return NotImplemented
         if plain := compiled_from(value):
             return _same, (plain,)
-        if isinstance(value, Tensor | torch.jit.ScriptModule | Shared) or _is_ours(value):
+        if isinstance(value, nn.Parameter) and vars(value):  # marks on it, which `deepcopy` would drop
+            return *self._hold(value), vars(value), None, None, _filled
+        if (
+            isinstance(value, Tensor | torch.jit.ScriptModule | Shared)
+            or _is_ours(value)
+            or is_cached_function(value)
+        ):
             return self._hold(value)
         if (recipe := super().reducer_override(value)) is not NotImplemented:
             return recipe

@@ -35,9 +35,6 @@ _BOOKKEEPING |= {"__annotations_cache__", "__firstlineno__", "__slotnames__", "_
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "_abc_impl"}
 
 
-_OF_TORCHRUN = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"}  # which differ within one run
-
-
 def is_installed(name: str | None, members: Mapping[str, Any] = {}) -> bool:
     """Whether a module is Python's, archlab's or a package's, and so not the user's to edit."""
     package = (name or "").partition(".")[0]
@@ -72,8 +69,8 @@ class Fingerprint:
         self.definitions: list[Any] = []  # the user's classes and functions
         self.classes: list[type] = []  # anyone's
         self.imported: set[str] = set()  # the user's modules that a function imports as it runs
-        self.variables: set[str] = set()  # of the environment, that a function may read
-        self.has_weights = False  # whether it reaches a layer that is built already
+        self.modules: list[ModuleType] = []  # the user's, that count whole
+        self.wears = False  # whether use changes it: it reaches a cache, or a layer that is built already
         self._hash = hashlib.sha256()
         self._open: list[int] = []
         self._code_seen: dict[int, int] = {}
@@ -122,13 +119,14 @@ class Fingerprint:
         elif isinstance(value, MethodType):
             self._add(value.__func__, value.__self__)
         elif isinstance(value, staticmethod | classmethod) or is_cached_function(value):
+            self.wears |= is_cached_function(value)
             self._add(type(value).__name__, value.__wrapped__)
         elif isinstance(value, property):
             self._add(value.fget, value.fset)
         elif isinstance(value, cached_property):
             self._add(value.func)
         elif isinstance(value, Tensor):
-            self.has_weights |= value.requires_grad
+            self.wears |= value.requires_grad
             self._write(str(value.dtype), value.shape, value.requires_grad)
             flat = value.detach().to_dense().cpu().contiguous().reshape(-1)
             self._hash.update(flat.view(torch.uint8).numpy().data)
@@ -174,7 +172,12 @@ class Fingerprint:
 
     def _installed(self, module: str, name: str = "") -> None:
         """archlab's own names count without their module, so that they can move."""
-        self._write("archlab" if module.startswith("archlab.") else module, name, version(module))
+        self._write(
+            "archlab" if module.startswith("archlab.") else module,
+            name,
+            version(module),
+            _local_build(module),
+        )
 
     def _class(self, kind: type) -> None:
         self._add(kind.__name__, type(kind), kind.__bases__, class_members(kind))
@@ -194,13 +197,10 @@ class Fingerprint:
         names = tuple(name for code in codes for name in code.co_names)
         texts = [x for code in codes for x in outline(code)[1] if isinstance(x, str)]
         texts += [x for x in (*values.values(), *(function.__defaults__ or ())) if isinstance(x, str)]
-        if {"environ", "getenv"} & {*names}:
-            self.variables |= {x for x in texts if x.isidentifier()} - _OF_TORCHRUN
         if not self._in_modules:
             self._refuse_lookups(function, values)
-            self._note_imports(
-                function, texts if {"import_module", "__import__", "modules"} & {*names} else []
-            )
+            by_name = {"import_module", "__import__"} & {*names} or {"sys", "modules"} <= {*names}
+            self._note_imports(function, texts if by_name else [])
         if any(value is archlab for value in values.values()):  # as in `archlab.Attention`
             steps = [x for code in codes for x in dis.get_instructions(code)]
             named = (after.argval for one, after in pairwise(steps) if values.get(str(one.argval)) is archlab)
@@ -222,9 +222,14 @@ class Fingerprint:
             with suppress(ImportError):  # it may be optional, or a name inside a module
                 name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
                 if is_installed(importlib.import_module(name).__name__):
-                    self._write(version(name))
+                    self._installed(name)
                 texts = [*texts, name]
-        self.imported |= {x for x in {*texts} & sys.modules.keys() - {"__main__"} if not is_installed(x)}
+        if "__main__" in texts:
+            raise ArchlabError(
+                f"{function.__qualname__} looks a name up in its own script or notebook, where an edit would "
+                "go unseen; name what it calls, or look that up in a dict"
+            )
+        self.imported |= {x for x in {*texts} & sys.modules.keys() if not is_installed(x)}
 
     def _module(self, module: ModuleType, attributes: tuple[str, ...]) -> None:
         """One of the user's counts whole, as it is loaded, since any of its names may be looked up."""
@@ -234,6 +239,7 @@ class Fingerprint:
             self._write("again", self._code_seen[id(module)])
             return None
         self._code_seen[id(module)] = len(self._code_seen)
+        self.modules.append(module)
         self._in_modules += 1
         for name, value in sorted(vars(module).items()):
             if not isinstance(value, ModuleType):
@@ -268,6 +274,19 @@ def _as_configured(value: Any) -> Any:
     if not isinstance(value, torch.autocast):
         return value
     return {name: item for name, item in vars(value).items() if not name.startswith("prev")}
+
+
+@cache
+def _local_build(module: str) -> list[str]:
+    """pip's hashes of a package that came from a folder or from git, whose version may never change."""
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package in ("archlab", "torch") or not file:
+        return []
+    folder = Path(file).parents[Path(file).stem == "__init__"]
+    records = (x.with_name("RECORD").read_text("utf-8") for x in folder.glob("*.dist-info/direct_url.json"))
+    lines = (line for record in records for line in record.splitlines())
+    return sorted(x for x in lines if x.startswith((f"{package}/", f"{package}.py")) and ".pyc," not in x)
 
 
 def version(module: str) -> str:
