@@ -42,6 +42,9 @@ def texts(corpus):
         "trainset/a.jsonl held-out/b.jsonl",
         "c4-train.0.json c4-validation.0.json README.md dataset_info.json",
         "train/model.py valid/test_model.py",
+        "wikitrain.txt wikivalid.txt",
+        "trainwiki/a.txt evalwiki/a.txt",
+        "train/a.txt evals/a.txt",
     ],
 )
 def test_a_held_out_name_is_never_trained_on(tmp_path, names):
@@ -57,7 +60,21 @@ def test_a_held_out_name_is_never_trained_on(tmp_path, names):
         "books/a.txt eval/a.txt",
         "train/a.txt unseen/a.txt",
         "shakespeare_train.txt marlowe_test.txt",
-        "night-train.txt other-story.txt",
+        "wiki_train.txt wiki_unseen.txt",
+        "texts/a.txt texts/b.txt evals/c.txt",
+        "texts/a.txt texts/b.txt tests/c.txt",
+        "wiki.txt wikitest.txt",
+        "wikitrain.txt booktest.txt",
+        "stories.txt the-driving-test.txt",
+        "a.txt b.txt marlowe_test.txt",
+        "a.txt b.txt the_pile_val.txt",
+        "the_pile_0.txt the_pile_1.txt the_pile_test.txt",
+        "train_text.txt train_labels.txt valid.txt test.txt",
+        "src/a.py src/b.py eval/c.py",
+        "data/train/a.py data/test/b.py prepare.py",
+        "train/a.py train/val/b.py",
+        "a.py b.py c.py corpus.txt test.txt",
+        "train.txt test.txt " + " ".join(f"src/{i}.py" for i in range(30)),
         "train.txt valid.txt eval.txt",
         "train.txt train_labels.txt valid.txt",
         "train.txt valid.txt more.txt",
@@ -78,6 +95,59 @@ def test_a_held_out_name_is_never_trained_on(tmp_path, names):
 def test_an_unclear_layout_is_refused_with_the_argument_that_settles_it(tmp_path, names):
     with pytest.raises(archlab.ArchlabError, match="say which files to read with train_files"):
         archlab.load_corpus(folder_of(tmp_path, names)[0])
+
+
+SCRIPTS = "main.py model.py train.py eval.py tests/test_a.py requirements-dev.txt docs/testing.md"
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize(
+    ("train", "valid", "test", "beside"),
+    [
+        ("data/train.txt", "data/valid.txt", "data/test.txt", SCRIPTS),
+        ("docs/train.txt", "docs/valid.txt", "docs/test.txt", SCRIPTS),
+        ("train.jsonl", "dev.jsonl", "test.jsonl", SCRIPTS),
+        ("data/train/a.txt", "data/val/a.txt", "data/test/a.txt", SCRIPTS),
+        ("data/train/a.py data/train/tests/b.py", "data/valid/c.py", "data/test/d.py", ""),
+        ("java/train/a.java python/train/b.py", "java/valid/c.java", "python/test/d.py", ""),
+        ("wikitrain.txt", "wikivalid.txt", "wikitest.txt", ""),
+        ("wsj.trn.txt", "wsj.vld.txt", "wsj.tst.txt", ""),
+        ("train_books.txt train_wiki.txt", "valid.txt", "test.txt", ""),
+        ("books.train.txt wiki.train.txt", "books.dev.txt wiki.dev.txt", "wiki.test.txt", ""),
+    ],
+)
+def test_each_split_is_its_own_files(tmp_path, train, valid, test, beside):
+    folder, held = folder_of(tmp_path, f"{train} {valid} {test} {beside}")
+    expected = ["".join(held[name] for name in names.split()) for names in (train, valid, test)]
+    assert texts(archlab.load_corpus(folder)) == expected
+
+
+@pytest.mark.parametrize("ending", ["txt", "jsonl"])
+def test_a_tiny_file_about_a_split_is_left_out(tmp_path, ending):
+    folder, held = folder_of(tmp_path, " ".join(f"{split}.{ending}" for split in SPLITS))
+    (folder / "train_stats.json").write_text('{"n": 1}')
+    with pytest.warns(archlab.ArchlabWarning, match=r"left out .*train_stats\.json"):
+        assert texts(archlab.load_corpus(folder)) == [*held.values()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "night-train.txt other-story.txt",
+        "emma.txt persuasion.txt the-great-train-robbery.txt",
+        "emma.txt new-testament.txt the-acid-test.txt",
+        "emma.txt night-train.txt persuasion.txt the-acid-test.txt",
+        "constrain.txt contest.txt latest.txt medieval.txt tester.txt trainer.txt",
+        "TESTING.md a.py b.py c.py d.py docs/evaluation.md docs/training.md requirements-dev.txt train.py",
+        "a.py pkg/training/a.py tests/data/test.txt tests/data/train.txt tests/eval/test_a.py",
+        "src/a.c src/b.c test/a.c test/input.txt testdata/a.txt",
+    ],
+)
+def test_names_that_hold_nothing_out_are_read_whole(tmp_path, names):
+    folder, held = folder_of(tmp_path, names)
+    corpus = archlab.load_corpus(folder)
+    assert "".join(texts(corpus)) == "".join(held.values())
+    assert len(corpus.train) == len("".join(held.values())) * 9 // 10
 
 
 def test_a_readme_is_never_the_corpus(tmp_path):

@@ -112,6 +112,35 @@ def test_token_files_are_searched_too(tmp_path):
     )
 
 
+def rows(count, words, seed):
+    rng = np.random.default_rng(seed)
+    return [" ".join(f"w{x}" for x in rng.integers(100, 400, words)) + "\n" for _ in range(count)]
+
+
+@pytest.mark.parametrize("tokenizer", ["char", "word", "bpe"])
+@pytest.mark.parametrize(("words", "copied"), [(9, 10), (3, 70)])
+def test_many_copied_rows_are_left_out(tmp_path, monkeypatch, tokenizer, words, copied):
+    monkeypatch.setattr(overlap, "_CHUNK", 37)
+    train, new = rows(900, words, 0), rows(70, words, 1)
+    copies = train[::-7][:copied]
+    valid = [a + b for a, b in zip(new, copies + [""] * (70 - copied), strict=True)]
+    parts = {"train": "".join(train), "valid": "".join(valid), "test": "".join(new + train[:1])}
+    corpus = archlab.load_corpus(saved(tmp_path, parts), tokenizer)
+    assert [corpus.decode(corpus.valid[a:b]) for a, b in corpus.repeats("valid")] == copies
+    assert not corpus.repeats("test")  # one such row may be a stock phrase
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_split_of_copied_rows_is_refused(gap):
+    train = [row + gap for row in rows(300, 8, 0)]
+    with pytest.raises(archlab.ArchlabError, match="nothing is left to score"):
+        archlab.train(corpus={"train": train, "valid": train[::-9], "test": rows(9, 8, 1)}, **TINY)
+
+
+def test_stock_sentences_are_scored(text):
+    assert archlab.load_corpus(text).caveat == ""
+
+
 def test_a_split_with_nothing_new_is_refused():
     with pytest.raises(archlab.ArchlabError, match=r"all of the valid split .* nothing is left to score"):
         archlab.train(corpus=[TRAIN] * 3, **TINY)

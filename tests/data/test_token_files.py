@@ -130,7 +130,8 @@ def test_tokens_beside_their_text_are_read_only_by_the_tokenizer_that_made_them(
 @pytest.mark.parametrize("kind", ["<u2", "<u4", "<i8"])
 @pytest.mark.parametrize("size", [4, 65, 300, 50_257, 262_145, 1_000_000])
 def test_the_width_of_ids_is_found(tmp_path, kind, size):
-    ids = np.random.default_rng(size).integers(0, min(size, np.iinfo(kind).max * 7 // 8), 4000)
+    size, rng = min(size, np.iinfo(kind).max * 7 // 8), np.random.default_rng(size)
+    ids = (size * rng.random(4000) ** (8 if size > 2**16 else 1)).astype(int)  # common tokens have low ids
     assert splits(archlab.load_corpus(write(tmp_path / "a.bin", ids, kind)))[0] == ids[:3600].tolist()
 
 
@@ -142,6 +143,16 @@ def test_an_unclear_width_is_refused_until_it_is_given(tmp_path, ids, dtype):
     with pytest.raises(archlab.ArchlabError, match="unclear; set dtype"):
         archlab.load_corpus(path)
     assert splits(archlab.load_corpus(path, dtype=dtype))[0] == ids[:3600].tolist()
+
+
+@pytest.mark.parametrize("kind", ["uint16", "uint32"])
+@pytest.mark.parametrize(("keys", "values"), [(100, 10), (100, 2), (50_257, 4), (65_536, 10)])
+def test_large_and_small_ids_in_turn_are_never_read_as_wider_ones(tmp_path, kind, keys, values):
+    rng = np.random.default_rng(0)
+    ids = np.stack([rng.integers(10, keys, 2000), rng.integers(0, values, 2000)], 1).ravel()
+    with pytest.raises(archlab.ArchlabError, match="unclear; set dtype"):
+        archlab.load_corpus(path := write(tmp_path / "a.bin", ids, kind))
+    assert splits(archlab.load_corpus(path, dtype=kind))[0] == ids[:3600].tolist()
 
 
 def test_widths_that_disagree_are_refused(tmp_path):

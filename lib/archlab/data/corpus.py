@@ -25,7 +25,7 @@ from archlab.files import file_hash, json_hash, read_json, runs_dir, user_path, 
 from archlab.notebook import card
 
 # Raise this when the same files would give other tokens, or the cache's layout changes.
-PREPARATION = 4
+PREPARATION = 5
 _TOKEN_FILES = " (token files)"  # ends their name, which is all that a stored study knows of them
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 

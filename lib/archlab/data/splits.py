@@ -1,17 +1,18 @@
 """The three splits: the names they go by, and where a missing one comes from."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 SPLITS = ("train", "valid", "test")
-_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(
-        ("valid", "validation", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "valid"
-    ),
-    **dict.fromkeys(("test", "testing", "devtest"), "test"),
+_NAMES = {
+    "train": "train training trn",
+    "valid": "valid validation validate val vld dev eval evals evaluation evaluations heldout holdout",
+    "test": "test tests testing tst devtest",
 }
+_WORDS = {word: split for split, its in _NAMES.items() for word in its.split()}
+_GLUED = re.compile(r"(..+?)({0})|({0})(...+)".format("|".join(sorted(_WORDS, key=len, reverse=True))))
 
 
 class Cut(NamedTuple):
@@ -37,7 +38,27 @@ def words(name: str) -> tuple[str, ...]:
     """Without numbers, or any hash such as Hugging Face puts in the name of a shard."""
     name = re.sub("(?<=[a-z])(?=[A-Z])", " ", re.sub(r"\b[0-9a-f]{12,}\b", "", name)).lower()
     name = re.sub(r"(h[eo]ld)[ _-]out", r"\1out", name)
-    return tuple(re.findall(r"[^\W\d_]+", re.sub(f"({'|'.join(_WORDS)})(set|data)", r"\1 \2", name)))
+    return tuple(re.findall(r"[^\W\d_]+", re.sub(f"({'|'.join(_WORDS)})(set|data)s?", r"\1 \2", name)))
+
+
+def unglued(names: Collection[str]) -> dict[str, str]:
+    """Each name, with `wikitest` as `wiki test` if the others show that it is no word like `contest`."""
+    every = {name: words(name) for name in names}
+    glued = {
+        word: (found[1] or found[4], found[2] or found[3])
+        for word in set().union(*every.values()).difference(_WORDS)
+        if (found := _GLUED.fullmatch(word))
+    }
+    uses = defaultdict(set, {its[0]: {""} for its in every.values() if len(its) == 1})
+    for rest, word in glued.values():
+        uses[rest].add(_WORDS[word])
+    # Few words end in "train" but for "strain" and its kin.
+    trains = any(re.search("[^s]train$", word) for word in glued)
+    apart = {x: f"{rest} {word}" for x, (rest, word) in glued.items() if trains or len(uses[rest]) > 1}
+    return {
+        name: " ".join(apart.get(word, word) for word in its) if apart.keys() & its else name
+        for name, its in every.items()
+    }
 
 
 def splits_in(name: str) -> set[str]:

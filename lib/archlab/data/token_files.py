@@ -115,8 +115,7 @@ def _width(file: Path, start: bytes, tokenizer: Tokenizer | None) -> int:
         if start and file.stat().st_size % width == 0:
             lower, upper = np.frombuffer(start, f"<u{width // 2}").reshape(-1, 2).T
             if (lower > upper).sum() > 4 * (lower < upper).sum():
-                limit = tokenizer.vocab_size if tokenizer else _LARGEST_USUAL_ID
-                if np.frombuffer(start, f"<u{width}").max() < limit:
+                if _are_surely_ids(np.frombuffer(start, f"<u{width}"), tokenizer):
                     return width
                 break
     else:
@@ -124,6 +123,16 @@ def _width(file: Path, start: bytes, tokenizer: Tokenizer | None) -> int:
         if tokenizer or lower.sum() >= 1.1 * upper.sum():
             return 2
     raise ArchlabError(f"the width of the ids in {file} is unclear; set dtype, as in dtype='uint32'")
+
+
+def _are_surely_ids(ids: np.ndarray, tokenizer: Tokenizer | None) -> bool:
+    """Or else they may be pairs of narrower ones, such as a key and a small value."""
+    if tokenizer:
+        return bool(ids.max() < tokenizer.vocab_size)
+    # A vocabulary gives its common tokens the low ids, and passes 16 bits only when it has used them up.
+    low = ids[ids < 2**16]
+    used_up = len(low) > len(ids) / 2 and low.max() > 0.95 * 2**16
+    return bool(ids.max() < _LARGEST_USUAL_ID and (used_up or len(low) >= 0.99 * len(ids)))
 
 
 def cut_tokens(
