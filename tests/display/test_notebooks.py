@@ -53,7 +53,7 @@ def run_eight(folder, edit, monkeypatch):
 
 def outputs(folder):
     """All but the controls, since the panel's menu rightly lists every variant that is registered."""
-    cells = nbformat.read(next(folder.glob("figures/executed/quick/*")), 4).cells
+    cells = nbformat.read(next(folder.glob("figures/executed/quick/*.ipynb")), 4).cells
     shown = (output for cell in cells for output in cell.get("outputs", ()))
     return json.dumps(
         [x for x in shown if "application/vnd.jupyter.widget-view+json" not in x.get("data", ())]

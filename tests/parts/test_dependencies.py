@@ -351,6 +351,15 @@ def test_compiled_parts_and_closures_over_self_give_the_plain_value(text):
     )
 
 
+def test_a_part_with_no_constructor_is_still_built_once_anything_was_compiled():
+    class Bare(nn.Module):
+        def forward(self, x):
+            return x
+
+    compiled_relu(torch.ones(1))
+    assert archlab.build(vocab_size=5, norm=Bare)
+
+
 def test_a_parametrised_weight_can_be_copied(text):
     def normed(d_model):
         return nn.utils.parametrizations.weight_norm(nn.Linear(d_model, d_model))

@@ -155,10 +155,9 @@ def test_asking_again_trains_nothing_and_any_real_change_is_a_new_run(text, tmp_
         archlab.train(corpus=text, **TINY | change)
     text.write_text(prose(seed=1), "utf-8")
     archlab.train(corpus=text, **TINY)
-    for name in ("NUMERICS", "RUNNING"):  # a release with other numerics, then an edited checkout
-        monkeypatch.setattr(f"archlab.runs.numerics.{name}", "other")
-        archlab.train(corpus=text, **TINY)
-    assert archlab.list_runs().id.nunique() == 8
+    monkeypatch.setattr("archlab.runs.numerics.CORE", "another release")
+    archlab.train(corpus=text, **TINY)
+    assert archlab.list_runs().id.nunique() == 7
     old = archlab.load_run(first.id[:8])
     assert same_weights(old.model, first.model)
     from_the_cache = old.evaluate("valid", length=16)["loss"]

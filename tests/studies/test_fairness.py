@@ -149,8 +149,8 @@ def test_a_name_in_the_grid_is_an_option_for_one_variant_and_the_setting_for_the
 def test_a_second_confirmation_takes_its_seeds(text):
     confirmed = archlab.compare(["baseline", "classic"], text, **UNTUNED).confirm()
     assert confirmed.confirm() is confirmed
-    with pytest.warns(archlab.ArchlabWarning, match="confirmed already"):
-        more = confirmed.confirm(seeds=3)
+    more = confirmed.confirm(seeds=3)
+    assert "second look" in more.caveats[0]
     assert more.seeds == [*confirmed.seeds, 2_000_002] and more.split == "test"
 
 

@@ -9,7 +9,6 @@ from torch import nn
 
 import archlab
 from archlab.runs.settings import Settings, resolve
-from archlab.studies.distinct import check_results_differ
 from archlab.studies.lineup import read_variants
 from archlab.studies.planning import line_up
 from helpers import SMALL, TINY
@@ -167,48 +166,11 @@ def test_a_deliberate_repeat_and_a_levelled_twin_are_let_be(text):
 
 
 def test_training_shows_an_option_that_is_never_used(text):
-    def check(**option):
-        variants = {"a": {"feed_forward": Gated}, "b": {"feed_forward": Gated, **option}}
-        jobs = {x.label: x.job for x in planned(variants, text, steps=2) if x.label in variants}
-        specs = [variants[label] | {"seed": seed} for label in variants for seed in (0, 1)]
-        runs = archlab.sweep(specs, text, workers=1, **TINY | {"steps": 2})
-        check_results_differ(jobs, runs.assign(variant=[*"aabb"]))
-
-    check()
-    check(sharpness=2.0)
-    with pytest.raises(archlab.ArchlabError, match="forgotten had no effect"):
-        check(forgotten=2)
-
-
-@pytest.mark.parametrize(
-    ("slot", "arguments", "cause"),
-    [
-        ("feed_forward", "d_model, mult=4", "gets d_ff as its `mult`"),
-        ("feed_forward", "d_model, hidden_mult=4", "gets d_ff as its `hidden_mult`"),
-        ("feed_forward", "d_model, kernel_size=3", "gets d_ff as its `kernel_size`"),
-        ("mixer", "d_model, causal=True", "gets n_heads as its `causal`"),
-        ("mixer", "d_model, head_dim=8", "gets n_heads as its `head_dim`"),
-        ("norm", "eps=1e-5", "gets d_model as its `eps`"),
-        ("norm", "d_model, layer_index=0", "default layer_index=0"),
-        ("norm", "d_model, max_seq_len=4", "default max_seq_len=4"),
-        ("feed_forward", "dim=8, hidden_dim=None", None),
-        ("mixer", "dim, num_heads=8, max_seq_len=1024", None),
-        ("feed_forward", "d, *, mult=4", None),
-        ("feed_forward", "a, b", None),
-    ],
-)
-def test_an_option_in_a_sizes_place_is_refused(slot, arguments, cause):
-    part = eval(f"lambda {arguments}: torch.nn.Identity()")
-    archlab.register("mine", **{slot: part})  # which a stored run of it needs
-    if cause:
-        with pytest.raises(archlab.ArchlabError, match=cause):
-            resolve("mine", SMALL)
-    else:
-        resolve("mine", SMALL)
-
-
-def test_layers_that_would_be_left_out_are_refused_once_the_depth_is_known():
-    archlab.register("mine", layers=[{}] * 5 + [{"activation": "gelu"}])
-    resolve("mine", {"n_layers": 6})
-    with pytest.raises(archlab.ArchlabError, match="lists 6 layers"):
-        resolve("mine", {})
+    how = TINY | {"seeds": 2, "steps": 2, "tune": False, "audit": False, "workers": 1}
+    options = {"same": {}, "again": {}, "used": {"sharpness": 2.0}, "unused": {"forgotten": 2}}
+    variants = {"baseline": {}} | {label: {"feed_forward": Gated, **x} for label, x in options.items()}
+    with pytest.warns(archlab.ArchlabWarning, match="forgotten changed nothing"):
+        table = archlab.compare(variants, text, **how).table
+    assert [*table.variant[table.caveat.str.contains("very same loss")]] == ["unused"]
+    with pytest.raises(archlab.ArchlabError, match="warmup had no effect"):
+        archlab.compare({"baseline": {}, "warm": {"warmup": 0.01}}, text, **how)

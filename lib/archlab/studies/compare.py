@@ -224,7 +224,7 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
                 {label: s.job for label, s in winners.items()}, seeds, runner.at_length(length)
             )
     jobs = {label: search.job for label, search in winners.items()}
-    check_results_differ(jobs, runs)
+    check_results_differ(winners, runs)
     audits = {label: reports[search] for label, search in winners.items() if search in reports}
     chosen = {label: search.point for label, search in winners.items()}
     found = (

@@ -65,16 +65,23 @@ def check_requests_differ(
             raise ArchlabError(f"{one.label} and {other.label} come to the same thing, since {cause}")
 
 
-def check_results_differ(jobs: Mapping[str, Job], runs: pd.DataFrame) -> None:
-    """After training, which shows what nothing could before, such as an option that a part never uses."""
+def check_results_differ(searches: Mapping[str, Search], runs: pd.DataFrame) -> None:
+    """After training, which shows what nothing could before.
+
+    An option of a user's part may be meant to change only its speed, so that is told and not refused.
+    """
     scores = runs.pivot_table(index="seed", columns="variant", values="score", aggfunc="last")
-    for one, other in combinations([label for label in jobs if label in scores], 2):
-        paired = scores[[one, other]].dropna()
-        if len(paired) < 2 or (paired[one] != paired[other]).any():
+    for one, other in combinations([x for label, x in searches.items() if label in scores], 2):
+        paired = scores[[one.label, other.label]].dropna()
+        if len(paired) < 2 or (paired[one.label] != paired[other.label]).any():
             continue
-        if (differing := _differences(jobs[one], jobs[other])) and not differing & _NEUTRAL:
-            names = " and ".join(sorted(differing))
-            raise ArchlabError(
-                f"{one} and {other} have the very same loss on every seed, so {names} had no effect; "
-                "check that it is used at this size, or leave one of the two out"
-            )
+        if (differing := _differences(one.job, other.job)) and not differing & _NEUTRAL:
+            same = f"the very same loss as {one.label} on every seed, so {' and '.join(sorted(differing))}"
+            if differing & {
+                name for x in (one, other) for p in x.job.settings.user_parts() for name in p.options
+            }:
+                other.note(f"it has {same} changed nothing in what it computes")
+            else:
+                raise ArchlabError(
+                    f"{other.label} has {same} had no effect at this size; leave one of them out"
+                )

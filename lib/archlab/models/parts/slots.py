@@ -8,6 +8,8 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
+from torch import nn
+
 _PER_PASS = ("mask", "rotate", "bias", "shared")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -61,10 +63,8 @@ def underlying(part: Any) -> Any:
 
 def parameters(function: Any) -> list[Parameter]:
     """Empty for one of torch's compiled functions, and for a module with no `__init__` of its own."""
-    if isinstance(function, type) and inspect.getattr_static(function, "__init__").__qualname__ in (
-        "Module.__init__",
-        "object.__init__",
-    ):
+    builders = (kind for kind in getattr(function, "__mro__", ()) if "__init__" in vars(kind))
+    if next(builders, None) in (nn.Module, object):  # not by its name, which torch.compile changes
         return []
     try:
         return list(inspect.signature(function).parameters.values())
