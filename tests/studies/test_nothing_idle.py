@@ -174,3 +174,37 @@ def test_training_shows_an_option_that_is_never_used(text):
     assert [*table.variant[table.caveat.str.contains("very same loss")]] == ["unused"]
     with pytest.raises(archlab.ArchlabError, match="warmup had no effect"):
         archlab.compare({"baseline": {}, "warm": {"warmup": 0.01}}, text, **how)
+
+
+@pytest.mark.parametrize(
+    ("slot", "arguments", "cause"),
+    [
+        ("feed_forward", "d_model, mult=4", "gets d_ff as its `mult`"),
+        ("feed_forward", "d_model, hidden_mult=4", "gets d_ff as its `hidden_mult`"),
+        ("feed_forward", "d_model, kernel_size=3", "gets d_ff as its `kernel_size`"),
+        ("mixer", "d_model, causal=True", "gets n_heads as its `causal`"),
+        ("mixer", "d_model, head_dim=8", "gets n_heads as its `head_dim`"),
+        ("norm", "eps=1e-5", "gets d_model as its `eps`"),
+        ("norm", "d_model, layer_index=0", "default layer_index=0"),
+        ("norm", "d_model, max_seq_len=4", "default max_seq_len=4"),
+        ("feed_forward", "dim=8, hidden_dim=None", None),
+        ("mixer", "dim, num_heads=8, max_seq_len=1024", None),
+        ("feed_forward", "d, *, mult=4", None),
+        ("feed_forward", "a, b", None),
+    ],
+)
+def test_an_option_in_a_sizes_place_is_refused(slot, arguments, cause):
+    part = eval(f"lambda {arguments}: torch.nn.Identity()")
+    archlab.register("mine", **{slot: part})  # which a stored run of it needs
+    if cause:
+        with pytest.raises(archlab.ArchlabError, match=cause):
+            resolve("mine", SMALL)
+    else:
+        resolve("mine", SMALL)
+
+
+def test_layers_that_would_be_left_out_are_refused_once_the_depth_is_known():
+    archlab.register("mine", layers=[{}] * 5 + [{"activation": "gelu"}])
+    resolve("mine", {"n_layers": 6})
+    with pytest.raises(archlab.ArchlabError, match="lists 6 layers"):
+        resolve("mine", {})

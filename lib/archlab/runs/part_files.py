@@ -14,7 +14,7 @@ from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, unknown
 from archlab.files import file_hash, user_path
 from archlab.models.parts.fingerprint import is_installed
-from archlab.runs.dependencies import Watch
+from archlab.runs.watching import Watch
 
 __getattr__ = moved.departed(__name__)
 _LONGEST = 1 << 24

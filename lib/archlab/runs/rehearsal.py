@@ -19,7 +19,8 @@ from archlab.models.parts.copying import uncompiled
 from archlab.models.parts.fingerprint import Fingerprint
 from archlab.models.parts.survey import throwaway
 from archlab.models.parts.user_part import user_parts
-from archlab.runs.dependencies import Dependencies, Watch
+from archlab.runs.dependencies import Dependencies
+from archlab.runs.watching import Watch
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD

@@ -21,12 +21,13 @@ from archlab.models.parts import survey
 from archlab.progress import progress_bar
 from archlab.runs import store, trackers
 from archlab.runs.curve import validation_curve
-from archlab.runs.dependencies import UnforeseenError, Watch, watching
+from archlab.runs.dependencies import UnforeseenError
 from archlab.runs.job import CorpusLike as CorpusLike
 from archlab.runs.job import Job as Job
 from archlab.runs.rehearsal import Rehearsal, rehearse
 from archlab.runs.run import IN_TRAINING, Run
 from archlab.runs.settings import resolve
+from archlab.runs.watching import Watch, watching
 from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
 from archlab.training.ranks import ALONE, Ranks, joined
