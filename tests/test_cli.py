@@ -104,7 +104,7 @@ def test_a_file_can_register_a_variant_or_show_its_slot(shell, text, tmp_path):
     layers = json.dumps([{"feed_forward": f"{tmp_path}/a.py:wide"}, {}])
     assert json.loads(shell("train", "--layers", layers, *common)[1])["id"] == a["id"]
     assert shell("generate", a["id"], "the", "--layer", f"{tmp_path}/a.py:mine")[0] == 0
-    assert "Vague is taken for a mixer" in shell("audit", f"{tmp_path}/a.py:Vague", *flags(SMALL))[2]
+    assert "Vague may be a mixer or a block" in shell("audit", f"{tmp_path}/a.py:Vague", *flags(SMALL))[2]
     assert "say which slot" in shell("audit", f"{tmp_path}/a.py:wide")[2]
     found = json.loads(shell("train", f"{NULLS}:MuonAndAdamW", *common)[1])
     assert [*found["settings"]["parts"]] == ["optimizer"]

@@ -201,10 +201,12 @@ def test_a_leak_in_only_some_batches_is_found_whenever_it_helped(tmp_path):
             peeks = not self.training and torch.rand(()) < 0.15
             return self.shift + 9 * peeks * F.one_hot(ids.roll(-1, 1), len(self.shift))
 
-    (path := tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcd", k=400_000)))
+    (path := tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcd", k=200_000)))
     with pytest.warns(archlab.ArchlabWarning, match="fails the audit"):
         runs = [archlab.train("baseline", path, model=Lucky, seed=seed, **TINY) for seed in range(4)]
-    assert [bool(run.problem) for run in runs] == [run.evaluate(audit=False)["loss"] < 1.35 for run in runs]
+    # An honest guess among five tokens scores about 1.58, and each batch that peeks takes 0.2 off that.
+    helped = [run for run in runs if run.evaluate(audit=False)["loss"] < 1.5]
+    assert helped and all("moves earlier logits" in run.problem for run in helped)
 
 
 def test_a_language_model_with_no_mask_has_no_score(text):

@@ -10,9 +10,10 @@ from pathlib import Path
 import archlab
 from archlab import plugins
 from archlab.ideas import IDEAS
+from archlab.runs import numerics
 from archlab.runs.registry import GALLERY
 from archlab.runs.train import Job
-from archlab.runs.variants import TWINS
+from archlab.runs.variants import TWINS, VARIANTS
 from helpers import ROOT, TINY, python
 
 PACKAGE = Path(archlab.__file__).parent
@@ -82,13 +83,14 @@ def test_without_any_one_folder_and_its_line_the_rest_still_train(text, tmp_path
 
 
 def test_an_edit_to_an_idea_retrains_its_runs_and_no_others(text, monkeypatch):
-    jobs = {name: Job.read(name, text, TINY) for name in archlab.variants()}
+    jobs = {name: Job.read(name, text, TINY) for name in VARIANTS}
     jobs["in one layer"] = Job.read("favor-twin", text, TINY | {"layers": [{}, {"attention": "geometric"}]})
     before = {name: job.id for name, job in jobs.items()}
 
     def renamed(idea):
-        monkeypatch.setattr(plugins, "edited_ideas", lambda: {idea: "edited"})
-        return {name for name, job in jobs.items() if job.id != before[name]}
+        with monkeypatch.context() as patch:
+            patch.setitem(numerics.IDEAS, idea, "edited")
+            return {name for name, job in jobs.items() if job.id != before[name]}
 
     assert renamed("curvature") == {"in one layer", *(x for x, twin in TWINS.items() if "geometric" in twin)}
     assert renamed("orthogonality") == {"favor-ortho", "okadfa", "okadfa-values", "okadfa-hybrid"}

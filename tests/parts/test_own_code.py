@@ -128,7 +128,7 @@ def test_layout_and_unused_names_and_use_are_no_edit(cell):
 
 
 def test_a_copy_keeps_the_old_code_and_leaves_the_live_class_free(cell):
-    layer = cell(CELL)
+    layer = cell(CELL.replace("@functools.lru_cache", ""))  # what has a cache is always copied
     (key,) = capture(layer)
     code = KNOWN[frozenset([key])]
     assert code.load()[key] is layer

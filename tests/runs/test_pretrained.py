@@ -73,8 +73,12 @@ def test_no_stored_tensor_is_dropped_in_silence(tmp_path, recwarn):
     theirs, config = saved(tmp_path, tie_word_embeddings=False), tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
     (tmp_path / "model.safetensors").unlink()
-    masks = {"h.0.attn.bias": torch.ones(1, 1, 12, 12).tril(), "h.1.attn.bias": torch.ones(1, 1, 12, 12)}
-    torch.save(theirs.state_dict() | masks | {"lm_head.bias": torch.ones(40)}, tmp_path / "pytorch_model.bin")
+    stored = theirs.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 12, 12).tril(), "score": torch.ones(2)}
+    torch.save(stored, tmp_path / "pytorch_model.bin")
     torch.testing.assert_close(archlab.load_pretrained(tmp_path)(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
     head, rest = (str(x.message) for x in recwarn if x.category is archlab.ArchlabWarning)
-    assert "lm_head.weight of its own" in head and rest.endswith("left out: h.1.attn.bias, lm_head.bias")
+    assert "lm_head.weight of its own" in head and rest.endswith("left out: score")
+    for name, more in (("h.1.attn.bias", torch.ones(1, 1, 12, 12)), ("lm_head.bias", torch.ones(40))):
+        torch.save(stored | {name: more}, tmp_path / "pytorch_model.bin")
+        with pytest.raises(archlab.ArchlabError, match=f"no place for {name}"):
+            archlab.load_pretrained(tmp_path)

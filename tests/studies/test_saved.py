@@ -147,7 +147,7 @@ def test_a_study_whose_runs_were_deleted_or_damaged_is_resumed(text, tmp_path, k
 
 def test_a_lost_run_is_not_replaced_by_one_of_other_numerics_among_the_old(study, monkeypatch):
     shutil.rmtree(archlab.load_run(study.runs.run_id[0]).path)
-    monkeypatch.setattr("archlab.runs.numerics.NUMERICS", "other")
+    monkeypatch.setattr("archlab.runs.numerics.CORE", "other")
     again = archlab.load_study(study.id, resume=True, workers=1)
     assert not {*again.runs.run_id} & {*study.runs.run_id}
     assert archlab.list_studies().id.tolist() == [study.id, again.id]

@@ -43,7 +43,7 @@ def test_only_unmarked_matrices_are_decayed(slot, optimizer):
     for weight in model.parameters():
         weight.data.fill_(1.0)
         weight.grad = torch.zeros_like(weight)
-    Optimizers(model, settings, model.code).step(0.1)
+    Optimizers(model, settings, model.code).step(0.1, lambda: 0.0, torch.zeros(()))
     moved = {name for name, weight in part.named_parameters() if (weight != 1).any()}
     assert moved == {"layer.weight", "table", "listed_not"}
 

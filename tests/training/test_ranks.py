@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import archlab
 from archlab.files import runs_dir
+from archlab.runs.job import Job
 from archlab.training.ranks import Ranks
 from helpers import TINY, same_weights, wait_until
 
@@ -86,7 +87,11 @@ def test_they_resume_after_a_kill_to_the_same_bits(tmp_path):
     torch.testing.assert_close(resumed.rule_state, straight.rule_state, rtol=0, atol=0)
 
 
-def test_each_process_counts_for_its_scored_targets():
+def test_each_process_counts_for_its_scored_targets(text):
     ids, targets = torch.arange(6).view(3, 2), torch.tensor([[1, -100], [-100, -100], [1, 1]])
-    (first, first_share), (last, last_share) = (Ranks(rank, 2).rows([ids, targets]) for rank in (0, 1))
-    assert torch.equal(torch.cat([first[0], last[0]]), ids) and (first_share, last_share) == (1 / 3, 2 / 3)
+    losses = []
+    for ranks in (Ranks(), Ranks(0, 2), Ranks(1, 2)):
+        trainer = Job.read("baseline", text, TINY | {"precision": "fp32"}).trainer(ranks)
+        trainer.task.batch = lambda index: (ids, targets)
+        losses.append(trainer._backward(0)[0].item())
+    assert losses[1] + losses[2] == pytest.approx(losses[0])

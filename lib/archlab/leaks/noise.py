@@ -46,12 +46,12 @@ class FrozenNoise(TorchDispatchMode):
             return args[0] * high, result[1].fill_(high)
         *least, most = [x for x in args if isinstance(x, int)] or [0]
         ends = _ENDS.get(name, (sum(least), most - 1))
-        return result.fill_(ends[high]) if result.ndim else result  # a whole layer's one draw stays random
+        return result.fill_(ends[high])
 
 
 def _drawing_line() -> tuple[str, int]:
     frames = traceback.walk_stack(inspect.currentframe())
-    ours = "torch.", __name__
+    ours = "torch.", "archlab.leaks.", "archlab.training.fast"
     return next(
         (x.f_code.co_filename, n) for x, n in frames if not x.f_globals.get("__name__", "").startswith(ours)
     )

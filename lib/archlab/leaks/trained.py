@@ -7,6 +7,7 @@ does not look. Each pass here gives every row its own cut, so that a few passes 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +41,9 @@ class _Trained(Probe):
     def logits(self, ids: Tensor, path: Path) -> Tensor:
         """A few random mixtures of them, which move if any does. All of them may take gigabytes."""
         logits = super().logits(ids, path).detach().nan_to_num().clamp_(-1e3, 1e3)
-        return logits @ torch.randn(logits.shape[-1], _MIXTURES, generator=stream("mixtures")).to(logits)
+        # From NumPy, since torch's draws may be frozen here.
+        mixtures = np.random.default_rng(0).standard_normal((logits.shape[-1], _MIXTURES), "f4")
+        return logits @ torch.from_numpy(mixtures).to(logits)
 
 
 def trained_leak(model: Any, passes: Sequence[Pass], settings: Any, training: bool = False) -> str:

@@ -255,7 +255,8 @@ class Trainer:
 
 
 def _targets(batch: Batch) -> int:
-    return int((batch[-1] != IGNORED).sum())
+    """Counted on the host, where a batch is made. A task that needs no data has one."""
+    return int((batch[-1].numpy(force=True) != IGNORED).sum()) if batch else 1
 
 
 def _total(numbers: Row) -> Tensor:
