@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -153,6 +154,12 @@ def _opened(path):
         return file.get_tensor("x").item()
 
 
+def _in_its_folder(path):
+    folder = os.path.dirname(path)
+    del path
+    return torch.from_file(f"{folder}/x.bin", size=1).item()
+
+
 def _by_path(path):
     module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("mine", path))
     spec.loader.exec_module(module)
@@ -169,7 +176,7 @@ FILES = {
     "x.pt": (torch.save, torch.load),
     "x.safetensors": (_save, lambda path: safetensors.torch.load_file(path)["x"].item()),
     "opened.safetensors": (_save, _opened),
-    "x.bin": (lambda x, path: np.float32(x).tofile(path), lambda path: torch.from_file(path, size=1).item()),
+    "x.bin": (lambda x, path: np.float32(x).tofile(path), _in_its_folder),
     "thread.npy": (
         lambda x, path: np.save(path, x),
         lambda x: float(ThreadPoolExecutor().submit(np.load, x).result()),

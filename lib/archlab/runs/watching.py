@@ -88,7 +88,9 @@ class Watch:
         elif event == "c_call" and self._is_theirs(frame) and _is_foreign(callee):
             named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
             held = getattr(frame.f_locals.get("self"), "__dict__", {}).values()
-            handed = *frame.f_locals.values(), *frame.f_code.co_consts, *named, *held
+            near = (*frame.f_locals.values(), *frame.f_code.co_consts, *named, *held)
+            texts = [str(x) for x in near if isinstance(x, str | Path)]
+            handed = *texts, *(f"{x}/{name}" for x in filter(os.path.isdir, texts) for name in texts)
         for path in (x for x in handed if isinstance(x, str | Path) and os.path.isfile(x)):
             self._handed.setdefault(os.path.abspath(path), os.stat(path).st_mtime_ns)
 
