@@ -129,9 +129,8 @@ class Architecture(Chapter):
                 [run.model.head(run.model.features(x[:, :-1])[:, -1]) for x in windows.split(50)]
             )
             honest = F.cross_entropy(last, windows[:, -1]).item()
-            rows.append(
-                {"model": name, "validation loss": run.val_loss, "loss with no future to read": honest}
-            )
+            seeming = run.evaluate(audit=False)["loss"]
+            rows.append({"model": name, "validation loss": seeming, "loss with no future to read": honest})
         return self.table("unmasked_scores", pd.DataFrame(rows)).round(3)
 
     def show_influence(self, pair: Mapping[str, Run]) -> None:
