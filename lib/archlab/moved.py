@@ -1,7 +1,6 @@
 """The table of moved names. An import path that was released keeps working through it.
 
-It is also read backwards: a user's code is fingerprinted by the paths that it was first released under, so
-moving a class changes no run's id.
+`runs/migrate.py` also reads it backwards, since a stored fingerprint may name a class by its first path.
 """
 
 import sys

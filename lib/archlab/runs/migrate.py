@@ -1,4 +1,4 @@
-"""Bringing what an earlier release stored up to date, as it is read. No other module knows of the past."""
+"""Bringing the fingerprints that an earlier release stored up to date, as they are read."""
 
 import dis
 import importlib.util
