@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from archlab.runs.registry import REGISTERED
+from archlab.variant.registry import REGISTERED
 from helpers import prose
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)

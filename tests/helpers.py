@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import archlab
-from archlab.runs.settings import resolve
+from archlab.variant.settings import resolve
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"d_model": 16, "n_heads": 2, "n_layers": 2, "max_seq_len": 16}

@@ -10,8 +10,8 @@ import archlab
 from archlab.display import drawings
 from archlab.display.runner import parse_value
 from archlab.files import read_json
-from archlab.models.generation import Sampling
-from archlab.runs.settings import Settings
+from archlab.model.generation import Sampling
+from archlab.variant.settings import Settings
 from helpers import TINY
 
 

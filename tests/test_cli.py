@@ -6,7 +6,7 @@ import pytest
 
 import archlab
 from archlab.cli import main
-from archlab.models.parts.code import KNOWN
+from archlab.model.parts.code import KNOWN
 from helpers import ROOT, SMALL, TINY
 from null_ideas import NULL
 
@@ -73,7 +73,7 @@ def test_a_class_in_a_file_is_compared_exported_and_sampled(shell, text, tmp_pat
     assert [row["steps"] for row in result["table"]] == [2, 2, 4, 4] and result["trend"][0]["variant"] == mine
     assert (tmp_path / "a/report.html").exists() and (tmp_path / "a/steps=4/table.tex").exists()
     run = archlab.load_run(result["runs"][0]["run_id"])
-    assert run.settings["layer"]["options"] == {"sharpness": 2}
+    assert run.settings["parts"][0]["options"] == {"sharpness": 2}
     expected = run.generate("the", 9)
     KNOWN.clear()
     assert "--layer FILE.py:NAME" in shell("generate", run.id)[2]
@@ -107,7 +107,7 @@ def test_a_file_can_register_a_variant_or_show_its_slot(shell, text, tmp_path):
     assert "Vague may be a mixer or a block" in shell("audit", f"{tmp_path}/a.py:Vague", *flags(SMALL))[2]
     assert "say which slot" in shell("audit", f"{tmp_path}/a.py:wide")[2]
     found = json.loads(shell("train", f"{NULLS}:MuonAndAdamW", *common)[1])
-    assert [*found["settings"]["parts"]] == ["optimizer"]
+    assert [part["slot"] for part in found["settings"]["parts"]] == ["optimizer"]
 
 
 def test_init_writes_a_workbook_and_replaces_nothing(shell, tmp_path):

@@ -6,16 +6,14 @@ from .diagnostics.inside import Inside as Inside
 from .display.panel import panel as panel
 from .errors import ArchlabError as ArchlabError
 from .errors import ArchlabWarning as ArchlabWarning
-from .models.parts.reusable import Attention as Attention
-from .models.parts.reusable import FeedForward as FeedForward
+from .model.parts.reusable import Attention as Attention
+from .model.parts.reusable import FeedForward as FeedForward
 from .runs.parsers import annotate as annotate
 from .runs.parsers import score_parser as score_parser
 from .runs.parsers import train_parser as train_parser
 from .runs.pretrained import load_pretrained as load_pretrained
-from .runs.register import register as register
 from .runs.run import list_runs as list_runs
 from .runs.run import load_run as load_run
-from .runs.settings import variants as variants
 from .runs.train import build as build
 from .runs.train import train as train
 from .studies.ablation import ablate as ablate
@@ -24,6 +22,8 @@ from .studies.saved import list_studies as list_studies
 from .studies.saved import load_study as load_study
 from .studies.statistics import judge as judge
 from .studies.sweeps import sweep as sweep
+from .variant.register import register as register
+from .variant.settings import variants as variants
 
 __version__: str
 

@@ -20,7 +20,7 @@ class Fill(NamedTuple):
     part: str
     when: Callable[[Any], Any]
     # The refusal, when a user's part takes the slot away.
-    clash: str = "these settings have {idea} fill the slot {slot}, which the {kind} {name} replaces"
+    clash: str = "these settings have {idea} fill the slot {slot}, which the {own} {name} replaces"
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,12 @@ def filling(slot: str, settings: Any) -> list[str]:
     """The ideas that fill a slot under these settings, in any layer."""
     fills = ((name, idea.fills[slot]) for name, idea in ideas().items() if slot in idea.fills)
     return [name for name, fill in fills if any(map(fill.when, settings.each_layer()))]
+
+
+def acting(settings: Any) -> list[str]:
+    """The ideas that change what is trained under these settings. A monitor only watches."""
+    slots = {slot for idea in ideas().values() for slot in idea.fills} - {"monitor"}
+    return sorted({name for slot in slots for name in filling(slot, settings)})
 
 
 def provided(slot: str, settings: Any) -> list[Any]:

@@ -22,13 +22,10 @@ def stream(*names: object) -> torch.Generator:
 
 
 @contextmanager
-def seeded(
-    *names: object, device: torch.device | None = None, libraries: bool = False, keep_torch: bool = False
-) -> Iterator[None]:
+def seeded(*names: object, device: torch.device | None = None, libraries: bool = False) -> Iterator[None]:
     """Point torch's default generators at a stream, and put the caller's state back afterwards.
 
-    `libraries` does the same for Python's and NumPy's, which a user's code may draw from. With `keep_torch`,
-    torch's generator goes on from where it is.
+    `libraries` does the same for Python's and NumPy's, which a user's code may draw from.
     """
     seed = stream_seed(*names)
     kind = device.type if device else "cpu"
@@ -42,8 +39,7 @@ def seeded(
             back.callback(np.random.set_state, np.random.get_state())
             random.seed(seed)
             np.random.seed(seed % 2**32)
-        if not keep_torch:
-            torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         if kind == "cuda":
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)

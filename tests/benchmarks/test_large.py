@@ -8,8 +8,8 @@ import pytest
 import archlab
 from archlab.bench.large import write_wikitext
 from archlab.chapters.large import dry_run, planned
-from archlab.runs.settings import resolve
-from archlab.runs.variants import VARIANTS
+from archlab.variant.built_in import VARIANTS
+from archlab.variant.settings import resolve
 from helpers import TINY
 
 

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 import archlab
 from archlab.ideas.feedback import matrices as feedback
 from archlab.ideas.feedback.analysis.gradients import gradients
-from archlab.models.attention.masks import Mask
-from archlab.runs.settings import resolve
+from archlab.model.attention.masks import Mask
 from archlab.seeding import seeded, stream
 from archlab.training.rules import make_rule
+from archlab.variant.settings import resolve
 from helpers import SMALL, TINY, same_weights, shaken
 
 SHAPE = SMALL | {"n_layers": 3, "tie_embeddings": False}

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import archlab
 from archlab import ArchlabError, geodesic_distance
 from archlab.ideas.curvature.kernel import GeometricKernel
-from archlab.models.attention.masks import Mask
-from archlab.runs.settings import resolve
+from archlab.model.attention.masks import Mask
 from archlab.seeding import stream
+from archlab.variant.settings import resolve
 from helpers import SMALL, TINY, shaken
 
 CURVATURES = [-2, -1, -0.3, -1e-2, -1e-4, -1e-9, 0, 1e-9, 1e-4, 1e-2, 0.3, 1, 2]

@@ -10,8 +10,8 @@ import archlab
 from archlab.ideas.known import IDEA, parts
 from archlab.ideas.known.analysis import plots
 from archlab.ideas.known.analysis.results import RESULTS, measure, summary
-from archlab.runs.settings import resolve
 from archlab.studies.record import records
+from archlab.variant.settings import resolve
 from helpers import ROOT, SMALL, TINY, python
 
 

@@ -11,9 +11,9 @@ import archlab
 from archlab import plugins
 from archlab.ideas import IDEAS
 from archlab.runs import numerics
-from archlab.runs.registry import GALLERY
 from archlab.runs.train import Job
-from archlab.runs.variants import TWINS, VARIANTS
+from archlab.variant.built_in import TWINS, VARIANTS
+from archlab.variant.registry import GALLERY
 from helpers import ROOT, TINY, python
 
 PACKAGE = Path(archlab.__file__).parent
@@ -38,7 +38,7 @@ def test_no_module_outside_the_ideas_names_one():
     pattern = re.compile(
         "|".join(rf"\b{re.escape(word)}(?![a-z])" for word in words - {"tied", "geometric", "known"}), re.I
     )
-    core = [path for path in PACKAGE.rglob("*.py*") if path.suffix != ".pyc" and path.name != "moved.py"]
+    core = [path for path in PACKAGE.rglob("*.py*") if path.suffix != ".pyc" and path.name != "migrate.py"]
     core = [path for path in core if not {"ideas", "chapters"} & {*path.relative_to(PACKAGE).parts}]
     assert len(core) > 80 and pattern.search("from archlab.ideas.favor import kernel")
     assert {path.name: hit[0] for path in core if (hit := pattern.search(path.read_text("utf-8")))} == {}

@@ -12,7 +12,7 @@ from torch import nn
 
 import archlab
 import null_ideas
-from archlab.models.parts.slots import SLOTS
+from archlab.model.parts.slots import SLOTS
 from archlab.runs.train import Job
 from archlab.training.roles import by_role
 from helpers import ROOT, SMALL, TINY, same_weights, shaken
@@ -43,7 +43,7 @@ def test_the_null_idea_trains_as_baseline_does(slot, text):
     assert archlab.load_run(ours.id).generate("the ", 6, seed=1) == ours.generate(
         "the ", 6, seed=1, cache=False
     )
-    assert archlab.runs.registry.twin("null") == "baseline"
+    assert archlab.variant.registry.twin("null") == "baseline"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 import archlab
 import null_ideas
 from archlab.files import runs_dir
-from archlab.training import train as train_module
+from archlab.runs import train as train_module
 from archlab.training.loop import Trainer
 from helpers import ROOT, TINY, prose, python, same_weights
 from own_layers import Plain, Remembering, Tempered

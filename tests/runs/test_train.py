@@ -7,10 +7,10 @@ import torch.nn.functional as F
 import archlab
 from archlab.bench.plain import PlainGPT, PlainTrainer
 from archlab.bench.scale import NANOGPT
-from archlab.runs.settings import Settings, resolve
 from archlab.tasks.language import LanguageTask
 from archlab.training import hardware
 from archlab.training.optimizers import lr_at
+from archlab.variant.settings import Settings, resolve
 from helpers import TINY, same_weights
 
 

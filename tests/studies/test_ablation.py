@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import archlab
 from archlab import ArchlabError
 from archlab.cli import main
-from archlab.runs.settings import resolve
 from archlab.studies.ablation import _by_pieces
+from archlab.variant.settings import resolve
 from helpers import TINY
 from null_ideas import FeedForward
 

@@ -8,10 +8,10 @@ import pytest
 
 import archlab
 from archlab.files import runs_dir
-from archlab.models.cost import count_parameters
+from archlab.model.cost import count_parameters
+from archlab.runs import train as train_module
 from archlab.runs.train import Job
 from archlab.studies import timing, tuning
-from archlab.training import train as train_module
 from helpers import TINY
 
 HERE = TINY | {"workers": 1}

@@ -83,7 +83,11 @@ def test_a_built_in_choice_ablates_a_part_and_a_studys_choice_is_for_the_others(
     archlab.register("ablated", base="both", norm="rms")
     specs = {"both": {}, "ablated": {}, "neither": {"variant": "ablated", "optimizer": "muon"}}
     settings = archlab.compare(specs, text, optimizer="adamw", **UNTUNED).settings
-    assert [list(settings[x]["parts"] or ()) for x in specs] == [["norm", "optimizer"], ["optimizer"], []]
+    assert [[part["slot"] for part in settings[x]["parts"]] for x in specs] == [
+        ["norm", "optimizer"],
+        ["optimizer"],
+        [],
+    ]
     assert settings["baseline"]["optimizer"] == "adamw"
 
 
@@ -164,7 +168,7 @@ def test_a_whole_model_or_an_optimizer_finds_its_own_range(best, text):
 
 def test_under_equal_time_no_control_has_a_cheaper_loss(text):
     study = archlab.compare({"mine": {"loss": NULL["loss"]}}, text, equal="time", **UNTUNED)
-    assert study.settings["baseline"]["parts"]["loss"]["name"] == "cross_entropy"
+    assert study.settings["baseline"]["parts"][0]["name"] == "cross_entropy"
 
 
 @pytest.mark.parametrize("slot", ["feed_forward", "model"])

@@ -41,7 +41,7 @@ def test_a_twin_differs_by_the_layer_alone(text):
     )
     ours, twin = study.settings["a"], study.settings[study.baseline]
     assert {name for name in ours if ours[name] != twin[name]} == {"layer"}
-    assert ours["layer"]["options"] == {"sharpness": 2} and (twin["depth"], twin["lr"]) == ("tied", 0.01)
+    assert ours["parts"][0]["options"] == {"sharpness": 2} and (twin["depth"], twin["lr"]) == ("tied", 0.01)
 
 
 def test_a_combination_keeps_its_twin_at_its_size_and_is_not_overridden_in_silence(text):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
-from archlab.runs.settings import Settings, resolve
 from archlab.studies.lineup import read_variants
 from archlab.studies.planning import line_up
+from archlab.variant.settings import Settings, resolve
 from helpers import SMALL, TINY
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 import archlab
 from archlab import ArchlabError, ArchlabWarning
-from archlab.runs.protocols import PROTOCOLS
-from archlab.runs.settings import resolve
 from archlab.studies import record
 from archlab.studies.statistics import verdict_of
+from archlab.variant.protocols import PROTOCOLS
+from archlab.variant.settings import resolve
 from helpers import prose
 from null_ideas import FeedForward
 

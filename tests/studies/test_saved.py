@@ -17,12 +17,12 @@ from statsmodels.stats.multitest import multipletests
 from torch import nn
 
 import archlab
-from archlab.models.parts.code import KNOWN
-from archlab.runs.registry import REGISTERED
+from archlab.model.parts.code import KNOWN
 from archlab.studies import shelf
 from archlab.studies.saved import lost_runs
 from archlab.studies.watch import WATCH, StoppedError, Watch
 from archlab.training.loop import Trainer
+from archlab.variant.registry import REGISTERED
 from helpers import TINY
 
 QUICK = TINY | {"tune": False, "audit": False, "workers": 1, "n_layers": 1}
@@ -169,7 +169,7 @@ def test_an_edit_under_the_same_name_and_another_view_stay_apart(study, text, tm
     archlab.register("gated", feed_forward=Gated, share=2.0)
     script = study.extend({"edited": {"variant": "gated"}}).plan.script.text()
     exec(script.replace("tune=False", "tune=False, workers=1"), names := {"__name__": "repeat"})
-    shares = [names["study"].settings[x]["parts"]["feed_forward"]["options"] for x in ("gated", "edited")]
+    shares = [names["study"].settings[x]["parts"][0]["options"] for x in ("gated", "edited")]
     assert shares == [{"share": 0.5}, {"share": 2.0}]
     slow = archlab.compare({"baseline": {}, "slow": {"lr": 1e-5}}, text, 3, **QUICK)
     turned = slow.against("slow")

@@ -11,7 +11,7 @@ from udtools import udeval
 import archlab
 from archlab import ArchlabError, ArchlabWarning
 from archlab.cli import main
-from archlab.models.cost import count_parameters
+from archlab.model.cost import count_parameters
 from archlab.runs.parsers import parser_settings
 from archlab.runs.train import Job
 from archlab.tasks.parsing.conllu import read_conllu

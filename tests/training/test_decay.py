@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import archlab
-from archlab.runs.settings import resolve
 from archlab.training.optimizers import Optimizers
 from archlab.training.roles import by_role, parameter_groups
+from archlab.variant.settings import resolve
 from helpers import SMALL
 
 SHAPES = {"row": (1, 16), "wide": (1, 1, 16), "by_head": (1, 2, 1, 1), "column": (16, 1), "one": (1, 1)}

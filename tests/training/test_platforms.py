@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import archlab
 from archlab import files
-from archlab.models import head_loss
+from archlab.model import head_loss
 from archlab.runs.train import Job
 from archlab.seeding import seeded, stream
 from archlab.training import fast, hardware

@@ -84,7 +84,7 @@ def test_they_resume_after_a_kill_to_the_same_bits(tmp_path):
     resumed = archlab.load_run(archlab.list_runs().id[0])
     straight = archlab.load_run(tmp_path / "whole" / resumed.id)
     assert resumed.history.again.sum() == 6 and same_weights(resumed.model, straight.model)
-    torch.testing.assert_close(resumed.rule_state, straight.rule_state, rtol=0, atol=0)
+    torch.testing.assert_close(resumed.feedback, straight.feedback, rtol=0, atol=0)
 
 
 def test_each_process_counts_for_its_scored_targets(text):

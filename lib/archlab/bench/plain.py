@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.runs.settings import Settings
 from archlab.training.loop import Task
 from archlab.training.optimizers import lr_at
+from archlab.variant.settings import Settings
 
 
 class PlainGPT(nn.Module):

@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from archlab.bench.plain import Gpt2, PlainGPT, PlainTrainer
-from archlab.models.cost import flops_per_token
-from archlab.models.language_model import LanguageModel
+from archlab.model.cost import flops_per_token
+from archlab.model.language_model import LanguageModel
 from archlab.progress import progress_bar
 from archlab.runs.train import Job
 from archlab.studies.executors import NO_RECYCLING

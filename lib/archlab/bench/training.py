@@ -10,12 +10,12 @@ import pandas as pd
 from archlab.bench.race import Entrant, race
 from archlab.bench.scale import BY_WORD, NANOGPT, Scale
 from archlab.errors import warn
-from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.train import Job
 from archlab.studies.seeds import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.tuning import tune
 from archlab.training import hardware
+from archlab.variant.protocols import PROTOCOLS
 
 _SPEED = [
     "entrant",

@@ -17,7 +17,7 @@ from archlab.bench.slots import PlainFeedForward
 from archlab.data.corpus import load_corpus
 from archlab.data.sources import SPLITS, find_source
 from archlab.files import data_dir
-from archlab.models.generation import Sampling, sample
+from archlab.model.generation import Sampling, sample
 from archlab.runs.train import build, train
 from archlab.studies.executors import dismiss_workers
 

@@ -15,8 +15,8 @@ from archlab.diagnostics.anatomy import attention_maps, breakdown
 from archlab.diagnostics.leaks import influence
 from archlab.display import anatomy, plots
 from archlab.display.widgets import Explorer, TrainButton
-from archlab.models.attention.masks import Mask
-from archlab.models.positions import sinusoids
+from archlab.model.attention.masks import Mask
+from archlab.model.positions import sinusoids
 from archlab.runs.run import Run
 from archlab.runs.train import build, train
 

@@ -13,9 +13,9 @@ from archlab.display import charts, sentences
 from archlab.display.widgets import Explorer
 from archlab.ideas.depth_as_time.analysis import dynamics
 from archlab.ideas.depth_as_time.analysis.published import at_equal_time, curves, forms, published
-from archlab.models.config import ModelConfig
-from archlab.models.cost import count_parameters
-from archlab.models.language_model import LanguageModel
+from archlab.model.config import ModelConfig
+from archlab.model.cost import count_parameters
+from archlab.model.language_model import LanguageModel
 from archlab.runs.run import load_run
 from archlab.studies.budgets import equal_parameters
 from archlab.studies.claims import Claim, lowers_loss

@@ -17,7 +17,7 @@ from archlab.display import anatomy, charts
 from archlab.display.widgets import Explorer, SideBySide
 from archlab.ideas.curvature.analysis import graphs, plots
 from archlab.ideas.curvature.analysis.geometry import FLAT_WITHIN, KINDS, curvature_edits, head_geometry, kind
-from archlab.models.generation import Sampling, sample
+from archlab.model.generation import Sampling, sample
 from archlab.runs.run import Run, load_run
 from archlab.runs.train import build
 from archlab.studies.claims import Claim, lowers_loss

@@ -16,11 +16,11 @@ from archlab.chapters.routing_and_refinement import RoutingAndRefinement
 from archlab.chapters.statistical_validation import StatisticalValidation
 from archlab.chapters.your_own_variant import YourOwnVariant
 from archlab.ideas.known.analysis.results import RESULTS
-from archlab.models.cost import count_parameters
+from archlab.model.cost import count_parameters
 from archlab.progress import progress_bar
 from archlab.runs.train import Job
-from archlab.runs.variants import FAMILIES, TWINS
 from archlab.training import hardware
+from archlab.variant.built_in import FAMILIES, TWINS
 
 _STEPS = 3
 Planned = tuple[str, str, dict[str, Any]]  # a notebook, a variant and its settings

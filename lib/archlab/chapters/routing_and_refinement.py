@@ -28,9 +28,8 @@ from archlab.display.widgets import Explorer
 from archlab.errors import ArchlabError
 from archlab.ideas.poh.analysis.passes import halting_saving, passes_used, routing_maps
 from archlab.ideas.poh.modules import PoHConfig, PoHStack
-from archlab.models.cost import count_parameters
+from archlab.model.cost import count_parameters
 from archlab.runs.parsers import parser_settings
-from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.statistics import judge
@@ -39,6 +38,7 @@ from archlab.studies.sweeps import sweep
 from archlab.tasks.parsing.conllu import DEPREL, FORM, Sentence
 from archlab.tasks.parsing.task import predict
 from archlab.tasks.parsing.treebank import read_splits
+from archlab.variant.protocols import PROTOCOLS
 
 _PASSES, _PENALTIES, _MOST_WORDS = (1, 2, 3, 5), (0.0, 0.01, 0.1), 30
 _HALTING = {f"halting, penalty {x:g}": {"halting": True, "ponder_penalty": x} for x in _PENALTIES}

@@ -12,16 +12,16 @@ from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, WIDE, Chapter
 from archlab.diagnostics.leaks import influence
 from archlab.display import anatomy, charts, plots
 from archlab.errors import ArchlabError
-from archlab.models.parts.slots import name_of
-from archlab.runs import registry
+from archlab.model.parts.slots import name_of
 from archlab.runs.job import Job
-from archlab.runs.settings import resolve
 from archlab.runs.train import build
-from archlab.runs.variants import FAMILIES
 from archlab.studies.audits import audited
 from archlab.studies.compare import compare
 from archlab.studies.script import Script
 from archlab.studies.study import Study
+from archlab.variant import registry
+from archlab.variant.built_in import FAMILIES
+from archlab.variant.settings import resolve
 
 EXAMPLE = "smeared keys"  # the variant of the committed results
 _SHOWN = ["variant", "lr", "mean", "difference", "ci_low", "ci_high", "verdict", "parameters"]

@@ -127,7 +127,7 @@ def generate(
     run_id: str, prompt: str, stop: Sequence[str], layer: Sequence[str], as_json: bool, **sampling: Any
 ) -> None:
     """Continue PROMPT with a stored run: its id, the start of its id, or its folder."""
-    from archlab.runs.registry import parts_in_file
+    from archlab.variant.registry import parts_in_file
 
     run = archlab.load_run(run_id, layer=[part for reference in layer for part in parts_in_file(reference)])
     text = run.generate(prompt, stop=stop, **given(sampling))
@@ -142,7 +142,7 @@ def generate(
 )
 def export(run_id: str, folder: Path, layer: Sequence[str]) -> None:
     """Write a run's model into FOLDER, in a form that needs torch but not archlab."""
-    from archlab.runs.registry import parts_in_file
+    from archlab.variant.registry import parts_in_file
 
     run = archlab.load_run(run_id, layer=[part for reference in layer for part in parts_in_file(reference)])
     click.echo(f"wrote {run.export(folder)}")

@@ -108,7 +108,7 @@ def _labelled(variants: Sequence[str], own: Sequence[tuple[str, str]]) -> Any:
     """The variants as `compare` takes them: a list of names, or if any has settings, a dict of labels."""
     if not own:
         return variants
-    from archlab.runs.registry import is_variant
+    from archlab.variant.registry import is_variant
 
     flag = click.Option(["--set"], metavar="NAME=VALUE")
     labels = dict.fromkeys([*variants, *(label for label, _ in own)])
@@ -193,7 +193,7 @@ def studies(
             raise ArchlabError("name the study too; `archlab studies` alone lists them")
         table = archlab.list_studies()
         return show(options["as_json"], table, _listing(table))
-    from archlab.runs.registry import parts_in_file
+    from archlab.variant.registry import parts_in_file
 
     def reopened(**how: Any) -> Any:
         study = archlab.load_study(study_id, layer=[x for name in layer for x in parts_in_file(name)], **how)

@@ -59,10 +59,10 @@ class WithSettings(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if self._fields is not dict:
-            from archlab.models.parts.slots import SLOTS
+            from archlab.model.parts.slots import SLOTS
 
             for name, field in (fields := self._fields()).items():
-                if name in ("layer", "parts"):  # a run's record of what the slots were given
+                if name == "parts":  # a run's record of what the slots were given
                     continue
                 flag = "--" + name.replace("_", "-")
                 choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
@@ -85,19 +85,19 @@ class WithSettings(click.Command):
 
 
 def run_fields(*without: str) -> dict[str, Any]:
-    from archlab.runs.settings import Settings
+    from archlab.variant.settings import Settings
 
     return {name: field for name, field in Settings.model_fields.items() if name not in without}
 
 
 def model_fields() -> dict[str, Any]:
-    from archlab.models.config import ModelConfig
+    from archlab.model.config import ModelConfig
 
     return dict(ModelConfig.model_fields)
 
 
 def sampling_fields() -> dict[str, Any]:
-    from archlab.models.generation import Sampling
+    from archlab.model.generation import Sampling
 
     return dict(Sampling.model_fields)
 

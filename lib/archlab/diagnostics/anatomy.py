@@ -4,9 +4,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from archlab.models.attention.watch import kernel_calls
-from archlab.models.cost import flops_by_module
-from archlab.models.language_model import LanguageModel
+from archlab.model.attention.watch import kernel_calls
+from archlab.model.cost import flops_by_module
+from archlab.model.language_model import LanguageModel
 
 # By the end of a module's name. Anything else with parameters is a norm.
 _PARTS = {

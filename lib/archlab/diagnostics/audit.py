@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from archlab.diagnostics import leaks
 from archlab.errors import ArchlabError
 from archlab.leaks.probe import Path, Probe, altered, change
-from archlab.models.generation import AGREES, cache_gap
-from archlab.models.language_model import LanguageModel, UserModel
-from archlab.models.network import auxiliary_losses
-from archlab.models.parts.adapters import UserLoss
-from archlab.models.parts.user_part import user_parts
+from archlab.model.generation import AGREES, cache_gap
+from archlab.model.language_model import LanguageModel, UserModel
+from archlab.model.network import auxiliary_losses
+from archlab.model.parts.adapters import UserLoss
+from archlab.model.parts.user_part import user_parts
 from archlab.notebook import card
 from archlab.options import Options
 from archlab.seeding import stream

@@ -4,9 +4,9 @@ import copy
 from typing import Any
 
 from archlab.errors import unknown
-from archlab.models.attention.layer import Attention, make_kernel
-from archlab.models.config import KERNEL_SETTINGS, ModelConfig
-from archlab.models.language_model import LanguageModel
+from archlab.model.attention.layer import Attention, make_kernel
+from archlab.model.config import KERNEL_SETTINGS, ModelConfig
+from archlab.model.language_model import LanguageModel
 
 
 def with_kernel(model: LanguageModel, seed: int = 0, **settings: Any) -> LanguageModel:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archlab.diagnostics.resources import peak_mib
-from archlab.models.generation import Sampling, sample
+from archlab.model.generation import Sampling, sample
 from archlab.training.scoring import Unchanged
 
 TIMED_TOKENS = 8

@@ -14,13 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab import moved
-from archlab.models.attention.masks import Mask
+from archlab.model.attention.masks import Mask
 from archlab.runs.train import CorpusLike, Job
 from archlab.seeding import stream
 from archlab.training import hardware
-
-__getattr__ = moved.departed(__name__)
 
 
 def peak_mib(work: Callable[[], object], device: torch.device) -> float:

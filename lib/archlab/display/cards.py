@@ -17,12 +17,12 @@ from archlab.errors import ArchlabError
 from archlab.files import visible
 from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import Run
-from archlab.runs.settings import describe
 from archlab.studies import wording
 from archlab.studies.ablation import Ablation
 from archlab.studies.ladder import Ladder
 from archlab.studies.study import Study
 from archlab.studies.tried import Tried
+from archlab.variant.settings import describe
 
 _SAMPLE = 60  # tokens of a corpus that are shown
 

@@ -18,12 +18,12 @@ from archlab.display.theme import png
 from archlab.display.widgets import as_text, row
 from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
 from archlab.notebook import SHOWN_BY
-from archlab.runs import registry
-from archlab.runs.protocols import PROTOCOLS, find_protocol
 from archlab.studies.compare import compare
 from archlab.studies.outlook import expected_time
 from archlab.studies.study import Study
 from archlab.studies.watch import WATCH, StoppedError, Watch
+from archlab.variant import registry
+from archlab.variant.protocols import PROTOCOLS, find_protocol
 
 _NUMBERS = {
     "steps": "steps",

@@ -14,8 +14,8 @@ from archlab.display import tables
 from archlab.display.tables import as_html
 from archlab.display.theme import rendered
 from archlab.runs.run import load_run
-from archlab.runs.settings import Settings
 from archlab.studies.study import Study
+from archlab.variant.settings import Settings
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }

@@ -10,3 +10,11 @@ IDEAS = [
     "depth_as_time",
     "known",
 ]
+# What they offer as `archlab.NAME`, and the module of each.
+PUBLIC = {
+    "favor_attention": "favor.kernel",
+    "geodesic_distance": "curvature.geodesic",
+    "HeadRouter": "poh.routing",
+    **dict.fromkeys(("IterRefiner", "PoHBlock", "PoHConfig", "PoHStack"), "poh.modules"),
+    **dict.fromkeys(("InnerLoopLogger", "InnerStepRow", "grad_global_norm"), "poh.analysis.inner_log"),
+}

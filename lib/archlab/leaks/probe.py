@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from archlab.errors import ArchlabError
 from archlab.leaks.noise import FrozenNoise
-from archlab.models.modes import private_copy
-from archlab.models.parts.attributes import Snapshots, same
-from archlab.models.parts.blame import PartError
-from archlab.models.parts.copying import uncompiled
+from archlab.model.modes import private_copy
+from archlab.model.parts.attributes import Snapshots, same
+from archlab.model.parts.blame import PartError
+from archlab.model.parts.copying import uncompiled
 from archlab.seeding import stream
 from archlab.training.fast import computing
 from archlab.training.hardware import is_out_of_memory

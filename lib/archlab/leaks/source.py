@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from archlab.leaks.probe import Path, Probe, change
-from archlab.models.parts.adapters import UserPositions
-from archlab.models.parts.blame import Line, fault, is_users
-from archlab.models.parts.user_part import UserPart, user_parts
+from archlab.model.parts.adapters import UserPositions
+from archlab.model.parts.blame import Line, fault, is_users
+from archlab.model.parts.user_part import UserPart, user_parts
 
 _ROUNDING = 1e-5
 _CALLS = UserPart.call.__code__, UserPositions.forward.__code__
@@ -104,6 +104,6 @@ def leak_source(
     ):
         value = worst
     if value is None or value.part is None:
-        names = dict.fromkeys(f"the {x.part.kind} {x.part.name}" for x in user_parts(probe.model))
+        names = dict.fromkeys(f"the {x.part.slot} {x.part.name}" for x in user_parts(probe.model))
         return f"; look in {' and '.join(names)}"
-    return f"; {fault(value.part.part.kind, value.part.part.name, 'leaks', value.line)}"
+    return f"; {fault(value.part.part.slot, value.part.part.name, 'leaks', value.line)}"

@@ -15,9 +15,9 @@ from typing import Any
 
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
-from archlab.models.parts.copying import pickled
-from archlab.models.parts.fingerprint import Fingerprint, is_installed
-from archlab.runs.watching import Watch, content_hash
+from archlab.model.parts.copying import pickled
+from archlab.model.parts.fingerprint import Fingerprint, is_installed
+from archlab.variant.watching import Watch, content_hash
 
 
 class UnforeseenError(ArchlabError):

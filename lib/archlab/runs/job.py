@@ -9,20 +9,20 @@ from typing import Any
 from archlab.data.corpus import Corpus, CorpusSource
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
-from archlab.models.parts.code import Code, code_of
-from archlab.models.parts.survey import throwaway
+from archlab.model.parts.code import Code, code_of
+from archlab.model.parts.survey import throwaway
 from archlab.runs import store, trackers
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.numerics import numerics
-from archlab.runs.protocols import PROTOCOLS
 from archlab.runs.rehearsal import dependencies_of
 from archlab.runs.run import Run
-from archlab.runs.settings import Settings, resolve
 from archlab.tasks.parsing.treebank import Treebank, TreebankLike
 from archlab.tasks.selection import Data, load_data, make_model, make_task
 from archlab.training import hardware
 from archlab.training.loop import Trainer
 from archlab.training.ranks import ALONE, Ranks
+from archlab.variant.protocols import PROTOCOLS
+from archlab.variant.settings import Settings, resolve
 
 _MOST_BATCHES = 10**9  # in a run
 _ONE_READING = 1.1  # passes over the text, up to which none of it counts as repeated

@@ -1,22 +1,73 @@
-"""Bringing the fingerprints that an earlier release stored up to date, as they are read."""
+"""Bringing what an earlier release stored up to date, as it is read. No other module knows an old form."""
 
 import dis
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from archlab import moved
 from archlab.errors import ArchlabError
-from archlab.models.parts.bytecode import globals_read, nested_code
-from archlab.models.parts.code import KNOWN, capture, code_of
-from archlab.models.parts.fingerprint import Fingerprint, class_members, is_installed, version
-from archlab.runs import registry
-from archlab.runs.recipe import recorded_parts
-from archlab.runs.settings import Settings
+from archlab.files import json_hash
+from archlab.model.parts.bytecode import globals_read, nested_code
+from archlab.model.parts.code import KNOWN, capture, code_of
+from archlab.model.parts.fingerprint import Fingerprint, class_members, is_installed, version
+from archlab.variant import registry
+from archlab.variant.settings import Settings
+
+# Format 1 named the module of each of archlab's things that a user's part refers to.
+_FIRST_HOMES = {
+    **dict.fromkeys(("Attention", "FeedForward"), "models.parts.reusable"),
+    "Rule": "training.rules",
+    "favor_attention": "models.attention.favor",
+    "geodesic_distance": "models.attention.geodesic",
+    "HeadRouter": "models.attention.routing",
+    **dict.fromkeys(("IterRefiner", "PoHBlock", "PoHConfig", "PoHStack"), "models.poh"),
+    **dict.fromkeys(("InnerLoopLogger", "InnerStepRow", "grad_global_norm"), "diagnostics.inner_log"),
+}
+
+
+def _first_home(module: str, name: str) -> str:
+    home = _FIRST_HOMES.get(name.partition(".")[0]) if module.startswith("archlab.") else None
+    return f"archlab.{home}" if home else module
+
+
+def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 kept a user's parts in three places: `layer`, `parts` by slot, and the entries of `layers`."""
+    if isinstance(stored.get("parts"), list):
+        return dict(stored)
+    values, layers = dict(stored), stored.get("layers") or []
+    everywhere = [values.pop("layer", None), *(stored.get("parts") or {}).values()]
+    places = [(None, everywhere), *((index, entry.values()) for index, entry in enumerate(layers))]
+    values["parts"] = [
+        {"slot": part["kind"], "layer": layer} | {name: x for name, x in part.items() if name != "kind"}
+        for layer, choices in places
+        for part in sorted((x for x in choices if isinstance(x, Mapping)), key=lambda x: x["kind"])
+    ]
+    named = [{name: x for name, x in entry.items() if isinstance(x, str)} for entry in layers]
+    return values | {"layers": named or None}
+
+
+def run_record(record: dict[str, Any]) -> dict[str, Any]:
+    """`format` stays as it was, since it also tells how the run's weights are named."""
+    if "ideas" in record:
+        return record
+    return record | {"settings": settings(record["settings"]), "ideas": _removed_ideas(record)}
+
+
+def _removed_ideas(record: Mapping[str, Any]) -> list[str]:
+    """Format 1 did not list a run's ideas. But its id is a hash of just the settings that were not at their
+    defaults, so the id shows whether it used one that is unknown here."""
+    stored, fields = record["settings"], Settings.model_fields
+    if not (unknown := stored.keys() - {*fields, "layer"}):
+        return []
+    read = Settings.read({name: x for name, x in settings(stored).items() if name in fields})
+    identity = {name: x for name, x in read.identity().items() if name not in ("parts", "layers")}
+    versions = {name: x for name, x in record["versions"].items() if name != "archlab"}
+    unused = json_hash([identity, record["corpus"]["hash"], versions]).startswith(record["id"])
+    return [] if unused else [f"the one with settings such as {min(unknown)}"]
 
 
 def with_todays_fingerprints(settings: Settings, given: Sequence[Any] = ()) -> Settings:
@@ -31,7 +82,7 @@ def with_todays_fingerprints(settings: Settings, given: Sequence[Any] = ()) -> S
         with suppress(ArchlabError):
             if Fingerprint(part).digest == digest:
                 today[_FirstFingerprint(part).digest] = digest
-    for part in recorded_parts(values):
+    for part in values["parts"]:
         part["code"] = today.get(part["code"], part["code"])
     return Settings.read(values)
 
@@ -40,7 +91,7 @@ class _FirstFingerprint(Fingerprint):
     """As the first releases took it: of the bytecode as it stands, and of a module's file."""
 
     def _installed(self, module: str, name: str = "") -> None:
-        self._write(*moved.first_name(module, name), version(module))
+        self._write(_first_home(module, name), name, version(module))
 
     def _class(self, kind: type) -> None:
         self._add(kind.__name__, kind.__bases__, class_members(kind))
@@ -68,7 +119,7 @@ class _FirstFingerprint(Fingerprint):
 
     def _module(self, module: ModuleType, attributes: tuple[str, ...]) -> None:
         if is_installed(module.__name__, vars(module)):
-            self._write(moved.first_module(module.__name__), version(module.__name__))
+            self._write(module.__name__, version(module.__name__))
             return
         with suppress(OSError):
             self._write(Path(vars(module).get("__file__") or "").read_bytes().splitlines())

@@ -13,12 +13,12 @@ from archlab.files import write_atomically
 from archlab.options import Options
 from archlab.runs.run import Run, load_run
 from archlab.runs.train import Job, train
-from archlab.runs.variants import PARSERS, SIZES
 from archlab.tasks.parsing.conllu import Sentence, conllu_path, read_conllu
 from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.parsing.task import ParsingTask, predict, score_trees
 from archlab.tasks.parsing.treebank import GENERATED, PathLike, Treebank, TreebankLike
 from archlab.training.hardware import pick_device, within_memory
+from archlab.variant.built_in import PARSERS, SIZES
 
 _FEWEST_STEPS = 100  # so that a treebank of a few sentences is still learned
 

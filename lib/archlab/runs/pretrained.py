@@ -11,11 +11,11 @@ from torch import Tensor
 from archlab.data.hub import Name, find_file, read_json
 from archlab.data.hub import pretrained_tokenizer as pretrained_tokenizer
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.models.config import KERNEL_SETTINGS
-from archlab.models.language_model import LanguageModel
-from archlab.models.norms import EPS
-from archlab.runs.settings import resolve
+from archlab.model.config import KERNEL_SETTINGS
+from archlab.model.language_model import LanguageModel
+from archlab.model.norms import EPS
 from archlab.training import hardware
+from archlab.variant.settings import resolve
 
 _FREE = (*KERNEL_SETTINGS, "dropout", "attention_dropout", "seed", "device")
 _SHAPE = {"n_embd": "d_model", "n_head": "n_heads", "n_layer": "n_layers", "n_positions": "max_seq_len"}

@@ -12,21 +12,21 @@ from torch import Tensor
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.files import json_hash, read_json, write_atomically
-from archlab.models.cost import flops_per_token
-from archlab.models.modes import private_copy
-from archlab.models.parts.code import changed
-from archlab.models.parts.copying import uncompiled
-from archlab.models.parts.fingerprint import Fingerprint
-from archlab.models.parts.survey import throwaway
-from archlab.models.parts.user_part import user_parts
+from archlab.model.cost import flops_per_token
+from archlab.model.modes import private_copy
+from archlab.model.parts.code import changed
+from archlab.model.parts.copying import uncompiled
+from archlab.model.parts.fingerprint import Fingerprint
+from archlab.model.parts.survey import throwaway
+from archlab.model.parts.user_part import user_parts
 from archlab.runs.dependencies import Dependencies
-from archlab.runs.watching import Watch
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, survey, within_memory
 from archlab.training.loop import Trainer
 from archlab.training.scoring import drawing, score
+from archlab.variant.watching import Watch
 
 if TYPE_CHECKING:
     from archlab.runs.train import Job
@@ -91,7 +91,7 @@ def rehearse(job: "Job", root: Path) -> Rehearsal:
 def _check_parts(model: Any, known: set[Tensor]) -> None:
     called = {part.part.code for part in user_parts(model) if part.calls}
     for part in user_parts(model):
-        if part.part.code not in called and part.part.kind != "common":
+        if part.part.code not in called and part.part.slot != "common":
             raise part.fault("is never called, so it cannot change the result,")
         if late := [name for name, weight in part.named_parameters() if weight not in known]:
             name = late[0].removeprefix("own.")
@@ -99,7 +99,7 @@ def _check_parts(model: Any, known: set[Tensor]) -> None:
     built = {part.part.code for part in user_parts(model)}
     for lost in model.config.user_parts("kernel", "heads", "activation", "norm", "feed_forward", "positions"):
         if lost.code not in built and len(model.config.layers or ()) <= model.config.n_layers:
-            raise ArchlabError(f"nothing in this model has a place for the {lost.kind} {lost.name}")
+            raise ArchlabError(f"nothing in this model has a place for the {lost.slot} {lost.name}")
 
 
 @torch.no_grad()

@@ -12,31 +12,31 @@ import pandas as pd
 import safetensors.torch
 from torch import Tensor, nn
 
-from archlab import moved
 from archlab.data.corpus import Corpus, CorpusSource
 from archlab.data.sources import SPLITS
 from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, brief, warn
-from archlab.files import json_hash, runs_dir, user_path
+from archlab.files import runs_dir, user_path
 from archlab.leaks.trained import trained_leak
-from archlab.models.generation import Sampling, continue_text
-from archlab.models.language_model import make_language_model
-from archlab.models.modes import behave_alike, private_copy
-from archlab.models.parts.code import capture
-from archlab.models.parts.slots import SLOTS, name_of
-from archlab.models.parts.user_part import user_parts
+from archlab.model.generation import Sampling, continue_text
+from archlab.model.language_model import make_language_model
+from archlab.model.modes import behave_alike, private_copy
+from archlab.model.parts.code import capture
+from archlab.model.parts.slots import SLOTS, name_of
+from archlab.model.parts.user_part import user_parts
 from archlab.notebook import card
+from archlab.plugins import ideas
 from archlab.runs import migrate, store, trackers
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.portable import export_model
-from archlab.runs.recipe import recorded_parts
-from archlab.runs.settings import Settings, describe
 from archlab.tasks.own import Numbers, OwnData
 from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.selection import Data, load_data, make_parser, make_task, stored_data
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, within_memory
+from archlab.training.rules import RULE_STATE
 from archlab.training.scoring import score
+from archlab.variant.settings import Settings, describe
 
 IN_TRAINING = "train mode"  # among a run's leaks, beside the names of its scores
 _SCORES = ("loss", "perplexity", "bits_per_byte")
@@ -129,21 +129,15 @@ class Run:
         return kind.from_json(self._folder.checked(store.TOKENIZER, self._record).read_bytes())
 
     def read_settings(self) -> Settings:
-        """A run lists every idea's settings. Its id shows whether it used those of a removed idea."""
-        settings = Settings.read({k: x for k, x in self.settings.items() if k in Settings.model_fields})
-        versions = {name: value for name, value in self.versions.items() if name != "archlab"}
-        if (gone := self.settings.keys() - Settings.model_fields.keys()) and not json_hash(
-            [settings.identity(), self.corpus_hash, versions]
-        ).startswith(self.id):
-            raise ArchlabError(
-                f"run {self.id} needs an idea that is not installed, with settings such as {min(gone)}"
-            )
-        return settings
+        """A run lists every idea's settings, so those of an idea that was removed matter only if it acted."""
+        if gone := set(self._record["ideas"]) - ideas().keys():
+            raise ArchlabError(f"run {self.id} needs an idea that is not installed: {min(gone)}")
+        return Settings.read({k: x for k, x in self.settings.items() if k in Settings.model_fields})
 
     def _with_given_code(self, settings: Settings) -> Settings:
         """Each of the given classes stands for the stored part of its name, or for the only one."""
         values, codes = settings.model_dump(), capture(*self._given)
-        stored = [part for part in recorded_parts(values) if SLOTS[part["kind"]].in_network]
+        stored = [part for part in values["parts"] if SLOTS[part["slot"]].in_network]
         for given, code in zip(self._given, codes, strict=True):
             named = [part for part in stored if part["name"] == name_of(given)]
             only = len({part["name"] for part in stored}) == len(self._given) == 1
@@ -192,10 +186,10 @@ class Run:
         return model.eval()
 
     @cached_property
-    def rule_state(self) -> dict[str, Tensor]:
+    def feedback(self) -> dict[str, Tensor]:
         """The learning rule's own tensors, by name. Empty where it has none."""
         if self.status == "unfinished" and (checkpoint := self._checkpoint()):
-            return checkpoint[0].get(moved.RULE_STATE, {})
+            return checkpoint[0].get(RULE_STATE, {})
         if store.RULE not in self._record["sha256"]:
             return {}
         return safetensors.torch.load_file(self._folder.checked(store.RULE, self._record))
@@ -335,9 +329,6 @@ class Run:
         outcome = f"validation loss {self.val_loss:.3f}" if self.status == "finished" else self.status
         outcome = "fails the audit" if self.leak("valid") else outcome
         return f"Run({self.id}: {self.variant} on {self.corpus}, step {self.step}, {outcome})"
-
-
-setattr(Run, moved.RULE_STATE, property(lambda run: run.rule_state))
 
 
 def _stored_ids() -> list[str]:

@@ -17,14 +17,15 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from archlab import moved
 from archlab.errors import ArchlabError, warn
 from archlab.files import drafting, file_hash, move, read_json, write_atomically, writing_to
+from archlab.runs import migrate
 from archlab.training.loop import Row
+from archlab.training.rules import RULE_STATE
 
-FORMAT = 1
+FORMAT = 2
 RECORD, TOKENIZER, WEIGHTS, HISTORY = "run.json", "tokenizer.json", "weights.safetensors", "history.jsonl"
-RULE = f"{moved.RULE_STATE}.safetensors"  # only where the learning rule has matrices
+RULE = f"{RULE_STATE}.safetensors"  # only where the learning rule has matrices
 CHECKPOINTS = ("checkpoint.safetensors", "checkpoint.previous.safetensors")
 RUN_ID = re.compile("[0-9a-f]{16}")
 
@@ -111,7 +112,10 @@ class RunFolder:
             fault = error.errors()[0]
             lack = "it has no" if fault["type"] == "missing" else "it has a wrong kind of value for"
             raise DamagedError(path, f"{lack} {'.'.join(map(str, fault['loc'][:3]))!r}") from None
-        return record
+        try:
+            return migrate.run_record(record)
+        except (LookupError, TypeError, AttributeError):
+            raise DamagedError(path, "its settings cannot be read") from None
 
     def write_record(self, record: dict[str, Any], files: Mapping[str, bytes] = {}) -> None:
         for name, content in files.items():

@@ -15,9 +15,10 @@ from archlab import __version__
 from archlab.errors import ArchlabError, brief, warn
 from archlab.files import runs_dir
 from archlab.leaks.trained import trained_leak
-from archlab.models.cost import count_parameters, flops_per_token
-from archlab.models.language_model import make_language_model
-from archlab.models.parts import survey
+from archlab.model.cost import count_parameters, flops_per_token
+from archlab.model.language_model import make_language_model
+from archlab.model.parts import survey
+from archlab.plugins import acting
 from archlab.progress import progress_bar
 from archlab.runs import store, trackers
 from archlab.runs.curve import validation_curve
@@ -26,12 +27,12 @@ from archlab.runs.job import CorpusLike as CorpusLike
 from archlab.runs.job import Job as Job
 from archlab.runs.rehearsal import Rehearsal, rehearse
 from archlab.runs.run import IN_TRAINING, Run
-from archlab.runs.settings import resolve
-from archlab.runs.watching import Watch, watching
 from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
 from archlab.training.ranks import ALONE, Ranks, joined
 from archlab.training.scoring import Pass
+from archlab.variant.settings import resolve
+from archlab.variant.watching import Watch, watching
 
 T = TypeVar("T")
 CHECKPOINT_SECONDS = 30.0
@@ -153,6 +154,7 @@ def _new_record(job: Job, model: torch.nn.Module, tried: Rehearsal | None) -> di
         "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "status": "unfinished",
         "settings": job.settings.model_dump(),
+        "ideas": acting(job.settings),
         "corpus": job.corpus_record,
         "dependencies": dict(job.dependencies.digests),
         "versions": {"archlab": __version__, **job.versions},

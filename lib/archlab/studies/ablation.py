@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from archlab.errors import ArchlabError
-from archlab.models.parts.slots import name_of
+from archlab.model.parts.slots import name_of
 from archlab.notebook import card
-from archlab.runs import registry
-from archlab.runs.settings import Settings, settings_of
 from archlab.runs.train import CorpusLike
-from archlab.runs.variants import VARIANTS
 from archlab.studies import grids, lineup
 from archlab.studies.compare import compare
 from archlab.studies.study import Study
 from archlab.studies.tuning import in_words
 from archlab.studies.wording import too_small
+from archlab.variant import registry
+from archlab.variant.built_in import VARIANTS
+from archlab.variant.settings import Settings, settings_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from archlab.models.cost import count_parameters
-from archlab.models.parts.survey import throwaway
+from archlab.model.cost import count_parameters
+from archlab.model.parts.survey import throwaway
 from archlab.plugins import filling
 from archlab.runs.train import Job
 from archlab.studies.timing import Ratio

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 from torch import Tensor, nn
 
-from archlab.models.attention.layer import Attention
-from archlab.models.parts.survey import throwaway
-from archlab.models.parts.user_part import UserPart, user_parts
+from archlab.model.attention.layer import Attention
+from archlab.model.parts.survey import throwaway
+from archlab.model.parts.user_part import UserPart, user_parts
 from archlab.runs.train import Job
 from archlab.studies.statistics import verdict_of
 from archlab.studies.timing import Ratio

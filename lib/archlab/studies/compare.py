@@ -13,7 +13,6 @@ from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError, brief, unknown
 from archlab.files import runs_dir
 from archlab.options import Options
-from archlab.runs.protocols import find_protocol
 from archlab.runs.rehearsal import rehearse, try_scoring
 from archlab.runs.run import check_length, read_length
 from archlab.runs.train import CorpusLike
@@ -32,6 +31,7 @@ from archlab.studies.study import Study, train_seeds
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.training.hardware import pick_device, within_memory
 from archlab.training.ranks import joined
+from archlab.variant.protocols import find_protocol
 
 
 def compare(

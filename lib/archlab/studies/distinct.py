@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from archlab.errors import ArchlabError
-from archlab.runs.idle import MAY_BE_IDLE, idle_among
 from archlab.runs.job import Job
-from archlab.runs.recipe import recorded_parts
-from archlab.runs.settings import Settings
 from archlab.studies.lineup import Specs, recipe_of
 from archlab.studies.tuning import Search
+from archlab.variant.idle import MAY_BE_IDLE, idle_among
+from archlab.variant.recipe import recorded_parts
+from archlab.variant.settings import Settings
 
 # These choose how a run is worked out or watched, so it is no fault that they leave its result alone.
 _NEUTRAL = {"fast", "learning_rule", "diagnostics_every", "eval_every", "eval_tokens", "device"}
@@ -27,7 +27,7 @@ def _differences(one: Job, other: Job) -> set[str] | None:
         options = {
             (name, index): x for index, part in enumerate(recorded) for name, x in part.pop("options").items()
         }
-        parts.append([values.pop(name, None) for name in ("layer", "parts", "layers")])
+        parts.append([values.pop(name, None) for name in ("parts", "layers")])
         found.append({(name, -1): x for name, x in values.items()} | options)
     ours, theirs = found
     differing = {key[0] for key in {*ours, *theirs} if ours.get(key, ...) != theirs.get(key, ...)}

@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from archlab.errors import ArchlabError, warn
-from archlab.models.parts.code import KNOWN
+from archlab.model.parts.code import KNOWN
 from archlab.runs.train import Job, execute
 from archlab.studies.watch import StoppedError, watchers
 from archlab.training import hardware

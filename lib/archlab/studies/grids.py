@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError, unknown
-from archlab.models.parts.slots import SLOTS
-from archlab.runs.settings import Settings
+from archlab.model.parts.slots import SLOTS
 from archlab.studies.lineup import (
     MAX_POINTS,
     SCALE,
@@ -21,6 +20,7 @@ from archlab.studies.lineup import (
     recipe_of,
     refuse_idle_in_all,
 )
+from archlab.variant.settings import Settings
 
 # Scores under two values of these cannot be ranked.
 _MEASURE = {*DataConfig.model_fields, "task", "recall_pairs", "sort_items", "causal", "max_seq_len", "seed"}

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from archlab.errors import ArchlabError, brief
-from archlab.models.parts.slots import name_of
-from archlab.runs import protocols, registry
-from archlab.runs.idle import MAY_BE_IDLE, idle_among, refuse_idle
-from archlab.runs.recipe import Recipe
-from archlab.runs.settings import Settings, settings_of, with_parts
-from archlab.runs.variants import SIZES
+from archlab.model.parts.slots import name_of
+from archlab.variant import protocols, registry
+from archlab.variant.built_in import SIZES
+from archlab.variant.idle import MAY_BE_IDLE, idle_among, refuse_idle
+from archlab.variant.recipe import Recipe
+from archlab.variant.settings import Settings, settings_of, with_parts
 
 Specs = dict[str, Mapping[str, Any]]
 MAX_POINTS, _MOST_LISTED = 256, 100_000

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from archlab.errors import ArchlabError
-from archlab.runs.protocols import find_protocol
 from archlab.runs.train import Job
 from archlab.studies import lineup, timing
 from archlab.studies.compare import compare
@@ -17,6 +16,7 @@ from archlab.studies.sequential import CONTROL_RUNS, LOOKS
 from archlab.studies.sweeps import read_jobs
 from archlab.studies.twins import with_twins
 from archlab.training import hardware
+from archlab.variant.protocols import find_protocol
 
 _TIMED_TOKENS = 1536  # of a batch; a larger one is scaled from this
 _OVERHEAD, _START_SECONDS, _AUDIT_SECONDS = 1.15, 10, 5

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple, cast
 
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError
+from archlab.runs import migrate
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.migrate import with_todays_fingerprints
-from archlab.runs.settings import Settings
 from archlab.runs.train import Job
 from archlab.studies.script import Script
 from archlab.studies.statistics import Rule
 from archlab.studies.tuning import Search
 from archlab.tasks.selection import load_data, stored_data
+from archlab.variant.settings import Settings
 
 
 class NamedData(NamedTuple):
@@ -31,7 +32,8 @@ def job_record(job: Job) -> dict[str, Any]:
 
 
 def read_job(record: Mapping[str, Any]) -> Job:
-    settings = Settings.read({k: x for k, x in record["settings"].items() if k in Settings.model_fields})
+    values = migrate.settings(record["settings"])
+    settings = Settings.read({k: x for k, x in values.items() if k in Settings.model_fields})
     data: Any = NamedData(**record["corpus"])
     return Job(record["variant"], settings, data, None, Dependencies(record.get("dependencies", {})))
 

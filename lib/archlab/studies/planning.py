@@ -6,12 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 
 from archlab.errors import ArchlabError, unknown
-from archlab.runs import registry
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies import budgets, grids, lineup, tuning
 from archlab.studies.distinct import check_requests_differ
 from archlab.studies.sweeps import read_jobs
 from archlab.studies.twins import with_twins
+from archlab.variant import registry
 
 FITTED = {"steps": None, "time": "steps", "parameters": "d_model"}  # the setting that each budget chooses
 

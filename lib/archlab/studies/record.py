@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from archlab.runs.baselines import BASELINE
-from archlab.runs.protocols import PROTOCOLS
-from archlab.runs.settings import resolve
 from archlab.runs.train import Job
 from archlab.studies.lineup import SCALE
+from archlab.variant.baselines import BASELINE
+from archlab.variant.protocols import PROTOCOLS
+from archlab.variant.settings import resolve
 
 DEFAULT = "default"  # stands for a study that names no protocol
 NEAR = 0.03  # nats from the published effect

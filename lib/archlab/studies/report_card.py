@@ -11,7 +11,7 @@ from pydantic import Field
 from archlab.data.corpus import Corpus
 from archlab.diagnostics.length import TIMED_TOKENS, generation_cost, loss_by_position
 from archlab.errors import ArchlabError, unknown
-from archlab.models.parts.survey import throwaway
+from archlab.model.parts.survey import throwaway
 from archlab.options import Options
 from archlab.runs.run import check_length, load_run
 from archlab.runs.train import Job

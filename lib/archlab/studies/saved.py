@@ -14,9 +14,7 @@ import pandas as pd
 from archlab.diagnostics.audit import Report
 from archlab.errors import ArchlabError, brief, unknown, warn
 from archlab.files import runs_dir, user_path
-from archlab.models.parts.code import capture
-from archlab.runs.protocols import find_protocol
-from archlab.runs.settings import Settings
+from archlab.model.parts.code import capture
 from archlab.runs.store import RunFolder
 from archlab.studies import lineup, shelf
 from archlab.studies.adaptive import AdaptiveStudy
@@ -27,6 +25,8 @@ from archlab.studies.seeds import read_seeds
 from archlab.studies.sequential import Design
 from archlab.studies.study import Study
 from archlab.studies.timing import Ratio
+from archlab.variant.protocols import find_protocol
+from archlab.variant.settings import Settings
 
 _HERE = {"workers": None, "cluster": None, "progress": True}
 _LISTED = [

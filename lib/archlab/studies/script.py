@@ -21,11 +21,11 @@ import numpy as np
 from torch import Tensor
 
 from archlab.files import visible
-from archlab.models.parts.bytecode import nested_code
-from archlab.models.parts.fingerprint import is_installed
-from archlab.runs import registry
-from archlab.runs.part_files import part_in_file
-from archlab.runs.variants import VARIANTS
+from archlab.model.parts.bytecode import nested_code
+from archlab.model.parts.fingerprint import is_installed
+from archlab.variant import registry
+from archlab.variant.built_in import VARIANTS
+from archlab.variant.part_files import part_in_file
 
 _LARGEST_TENSOR = 4096  # numbers that are written out
 

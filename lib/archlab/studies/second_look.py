@@ -14,7 +14,7 @@ SECOND_LOOK = "its test scores had been seen before, so this is a second look an
 
 def _idea(label: str, job: Job) -> set[str]:
     """What a variant is still known by after an edit, a new label or a change of size."""
-    parts = (f"{part.kind}={part.name}" for part in job.settings.user_parts() if part.kind != "task")
+    parts = (f"{part.slot}={part.name}" for part in job.settings.user_parts() if part.slot != "task")
     return {f"label {label}", identity(job, tuned=True), *(x for x in parts if "<lambda>" not in x)}
 
 

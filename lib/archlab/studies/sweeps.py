@@ -14,12 +14,10 @@ from torch.utils._pytree import tree_map
 from archlab.data.corpus import Corpus, DataConfig
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
-from archlab.models.parts.slots import name_of
+from archlab.model.parts.slots import name_of
 from archlab.options import Options
 from archlab.progress import progress_bar
-from archlab.runs.recipe import Recipe
 from archlab.runs.run import IN_TRAINING, Run, score_name
-from archlab.runs.settings import Settings
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
 from archlab.studies.executors import Executor, Local, Together
@@ -28,6 +26,8 @@ from archlab.studies.watch import WATCH
 from archlab.tasks.parsing.treebank import Treebank
 from archlab.tasks.selection import MEASURES
 from archlab.training.ranks import joined
+from archlab.variant.recipe import Recipe
+from archlab.variant.settings import Settings
 
 
 class _Request(Options):

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from archlab.files import json_hash, read_json, runs_dir, write_atomically
-from archlab.models.parts.survey import throwaway
+from archlab.model.parts.survey import throwaway
 from archlab.runs.train import Job
 from archlab.training import hardware
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from archlab.plugins import ideas
-from archlab.runs import registry
-from archlab.runs.idle import OF_OPTIMIZERS
-from archlab.runs.settings import Settings, with_parts
-from archlab.runs.variants import FAMILIES, TWINS, VARIANTS
 from archlab.studies.lineup import SCALE, Specs, recipe_of, unchecked_settings, variant_of
+from archlab.variant import registry
+from archlab.variant.built_in import FAMILIES, TWINS, VARIANTS
+from archlab.variant.idle import OF_OPTIMIZERS
+from archlab.variant.settings import Settings, with_parts
 
 Spec = Mapping[str, Any]
 

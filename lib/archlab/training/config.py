@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from archlab.data.corpus import DataConfig
 from archlab.files import user_path
-from archlab.models.base_config import BaseConfig
+from archlab.model.base_config import BaseConfig
 from archlab.plugins import filling
 
 READ_AHEAD = ("sort", "parse")  # the tasks with no causal mask
@@ -118,7 +118,7 @@ class TrainingConfig(DataConfig, BaseConfig):
                 "a task states its vocabulary: pass vocab_size, or give your function that default"
             )
         if self.task == "parse" and (parts := self.user_parts("model", "loss")):
-            raise ValueError(f"a parser scores trees, not tokens, so it takes no {parts[0].kind} of your own")
+            raise ValueError(f"a parser scores trees, not tokens, so it takes no {parts[0].slot} of your own")
         if self.task == "parse" and self.embed_previous:
             raise ValueError("a parser embeds words in its own way, so it takes no `embed_previous`")
         if self.encoder == "bilstm" and self.task != "parse":

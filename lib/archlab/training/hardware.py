@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from archlab.errors import ArchlabError
-from archlab.models.base_config import BaseConfig
+from archlab.model.base_config import BaseConfig
 from archlab.training.config import TrainingConfig
 from archlab.training.limits import memory_limits
 

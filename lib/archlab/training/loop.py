@@ -12,17 +12,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from archlab import moved
 from archlab.errors import ArchlabError
-from archlab.models.parts import attributes
-from archlab.models.parts.user_part import state_kept, user_parts
+from archlab.model.parts import attributes
+from archlab.model.parts.user_part import state_kept, user_parts
 from archlab.seeding import replay_point, seeded
 from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.hardware import keep_freed_memory, true_fp32
 from archlab.training.hooks import hooks, users_code
 from archlab.training.optimizers import Optimizers, lr_at
 from archlab.training.ranks import ALONE, Ranks
-from archlab.training.rules import Batch, make_rule
+from archlab.training.rules import RULE_STATE, Batch, make_rule
 from archlab.training.scoring import Scored, score
 
 Row = dict[str, float]
@@ -229,13 +228,13 @@ class Trainer:
         held = {slot: attributes.to_tensor(snapshots.take(x)) for slot, x in self._users_state().items()}
         if self.code:
             held["model"] = attributes.to_tensor(snapshots.take(attributes.switches(self.model)))
-        return state | {moved.RULE_STATE: self.rule.matrices, "hooks": held}
+        return state | {RULE_STATE: self.rule.matrices, "hooks": held}
 
     def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> bool:
         """Returns whether all was put back. A user's part may have made something that cannot be."""
         self.model.load_state_dict(state["model"])
         self.optimizers.restore(state.get("optimizer", {}))
-        for place, matrix in state.get(moved.RULE_STATE, {}).items():
+        for place, matrix in state.get(RULE_STATE, {}).items():
             self.rule.matrices[place].copy_(matrix)
         snapshots = attributes.Snapshots(dict(self.model.named_parameters()), self.device)
         for slot, held in self._users_state().items():

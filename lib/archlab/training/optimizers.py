@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from archlab.models.parts.slots import parameters
+from archlab.model.parts.slots import parameters
 from archlab.training.config import TrainingConfig
 from archlab.training.hooks import Hook, hooks
 from archlab.training.muon import Muon

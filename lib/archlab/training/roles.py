@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError, unknown
-from archlab.models.block import Block
-from archlab.models.parts.start import matrices
-from archlab.models.parts.user_part import UserPart, user_parts
+from archlab.model.block import Block
+from archlab.model.parts.start import matrices
+from archlab.model.parts.user_part import UserPart, user_parts
 from archlab.training.config import TrainingConfig
 
 # Muon trains the first two. `other` is any further tensor of two or more dimensions, such as an untied head.
@@ -55,7 +55,7 @@ def _declared(module: nn.Module, by_user: bool) -> Iterator[tuple[Tensor, str]]:
 def _hidden(part: UserPart) -> Iterator[Tensor]:
     """The matrices of a part's linear layers, but for any that give logits."""
     for name, weight in matrices(part.theirs()).items():
-        guesses = part.part.kind == "loss" and len(weight) == part.vocab_size
+        guesses = part.part.slot == "loss" and len(weight) == part.vocab_size
         if not guesses and name not in getattr(part, "heads", ()):
             yield weight
 

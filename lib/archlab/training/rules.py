@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archlab import moved
-from archlab.models.network import auxiliary_losses
+from archlab.model.network import auxiliary_losses
 from archlab.training.config import TrainingConfig
 from archlab.training.fast import computing
 from archlab.training.hooks import Hook, hooks
 
-__getattr__ = moved.departed(__name__)
+RULE_STATE = "feedback"  # what a rule's matrices are called in a checkpoint and in a run's folder
 Batch = tuple[Tensor, ...]
 Loss = Callable[[Any, Batch], Tensor]
 

@@ -4,10 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from archlab.models.base_config import BaseConfig
+from archlab.model.base_config import BaseConfig
 from archlab.plugins import Fill, Idea
-from archlab.runs.baselines import BASELINE
 from archlab.training.config import TrainingConfig
+from archlab.variant.baselines import BASELINE
 
 
 class DepthConfig(BaseConfig):
@@ -32,7 +32,7 @@ class DepthConfig(BaseConfig):
             raise ValueError(f"depth={self.depth!r} has one block for all layers, so it takes no `layers`")
         if _timed(self) and (parts := self.user_parts("mixer", "feed_forward", "norm", "block")):
             raise ValueError(
-                f"depth={self.depth!r} would act on the block's own weights, which the {parts[0].kind} "
+                f"depth={self.depth!r} would act on the block's own weights, which the {parts[0].slot} "
                 f"{parts[0].name} replaces; depth='tied' takes any part"
             )
         return self

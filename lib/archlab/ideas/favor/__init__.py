@@ -4,10 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from archlab.models.base_config import BaseConfig
+from archlab.model.base_config import BaseConfig
 from archlab.plugins import Fill, Idea
-from archlab.runs.baselines import WITH_ADAMW
 from archlab.training.config import TrainingConfig
+from archlab.variant.baselines import WITH_ADAMW
 
 FeatureKind = Literal["orthogonal", "independent", "antithetic"]
 

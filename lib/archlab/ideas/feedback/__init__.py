@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from archlab.plugins import Fill, Idea, filling
-from archlab.runs.baselines import WITH_ADAMW
 from archlab.training.config import TrainingConfig
+from archlab.variant.baselines import WITH_ADAMW
 
 
 class FeedbackTraining(TrainingConfig):
@@ -74,7 +74,7 @@ class FeedbackTraining(TrainingConfig):
             raise ValueError("pure feedback has no error for a router's layers; use hybrid")
         if parts := self.user_parts("mixer", "feed_forward", "block"):
             raise ValueError(
-                f"pure feedback acts on the block's own layers, which a {parts[0].kind} replaces"
+                f"pure feedback acts on the block's own layers, which a {parts[0].slot} replaces"
             )
         return self
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from archlab.ideas.feedback import FeedbackTraining
 from archlab.ideas.feedback.matrices import Feedback
-from archlab.models.attention.masks import Mask
-from archlab.models.head_loss import linear_cross_entropy
-from archlab.models.network import auxiliary_losses
-from archlab.models.parts.user_part import user_parts
+from archlab.model.attention.masks import Mask
+from archlab.model.head_loss import linear_cross_entropy
+from archlab.model.network import auxiliary_losses
+from archlab.model.parts.user_part import user_parts
 from archlab.seeding import replay_point
 from archlab.training.rules import Batch, Rule
 

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from archlab.models.base_config import BaseConfig
+from archlab.model.base_config import BaseConfig
 from archlab.plugins import Fill, Idea
-from archlab.runs.baselines import BASELINE
+from archlab.variant.baselines import BASELINE
 
 KERNELS = ["delta", "taylor"]
 

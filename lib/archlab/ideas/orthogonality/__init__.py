@@ -19,7 +19,7 @@ class OrthogonalityTraining(TrainingConfig):
     def _penalty_fits(self) -> Self:
         if self.ortho_lambda and (parts := self.user_parts(*_REPLACING)):
             raise ValueError(
-                f"the penalty acts on attention's projections, which a {parts[0].kind} replaces; "
+                f"the penalty acts on attention's projections, which a {parts[0].slot} replaces; "
                 "write a kernel"
             )
         if self.ortho_lambda and _generated(self):

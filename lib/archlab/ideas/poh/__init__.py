@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from archlab.models.base_config import BaseConfig
+from archlab.model.base_config import BaseConfig
 from archlab.plugins import Fill, Idea
-from archlab.runs.baselines import BASELINE, PARSER
+from archlab.variant.baselines import BASELINE, PARSER
 
 
 class RoutingConfig(BaseConfig):
@@ -54,7 +54,7 @@ _TWIN = BASELINE | {"zero_init": False}
 _SOFT, _TOP_K = ({"routing": mode, "router_lr_scale": 0.1} for mode in ("soft", "topk"))
 _REFINE = {"inner_iters": 3, "outer_residual": True, "rezero": True}
 _NO_HEADS = (
-    "head routing would act on attention's projections and heads, which the {kind} {name} replaces; "
+    "head routing would act on attention's projections and heads, which the {own} {name} replaces; "
     "write a kernel instead"
 )
 

@@ -5,9 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from archlab.models.attention.masks import Mask
-from archlab.models.base_config import BaseConfig
-from archlab.models.norms import make_norm
+from archlab.model.attention.masks import Mask
+from archlab.model.base_config import BaseConfig
+from archlab.model.norms import make_norm
 
 
 class RecurrentBlock(nn.Module):

@@ -13,11 +13,11 @@ from scipy.sparse.csgraph import shortest_path
 from torch import Tensor, nn
 
 from archlab.ideas.curvature.kernel import GeometricKernel
-from archlab.models.attention.masks import Mask
-from archlab.runs.settings import Settings
+from archlab.model.attention.masks import Mask
 from archlab.seeding import stream
 from archlab.training.hardware import threads
 from archlab.training.loop import Trainer
+from archlab.variant.settings import Settings
 
 
 def tree(nodes: int) -> Tensor:

@@ -10,14 +10,14 @@ from torch import Tensor
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.ideas.depth_as_time.shared import Shared
-from archlab.models.attention.masks import Mask
-from archlab.models.language_model import LanguageModel
-from archlab.models.modes import private_copy
+from archlab.model.attention.masks import Mask
+from archlab.model.language_model import LanguageModel
+from archlab.model.modes import private_copy
 from archlab.runs.run import Run
-from archlab.runs.settings import Settings
 from archlab.tasks.language import LanguageTask
 from archlab.training import hardware
 from archlab.training.loop import Trainer
+from archlab.variant.settings import Settings
 
 
 def _shared(model: LanguageModel) -> Shared:

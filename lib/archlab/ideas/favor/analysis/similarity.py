@@ -7,17 +7,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from archlab import moved
 from archlab.ideas.favor import FeatureKind
 from archlab.ideas.favor.kernel import FavorKernel
 from archlab.ideas.favor.monitor import fidelity
-from archlab.models.attention.masks import Mask
-from archlab.models.attention.watch import kernel_calls
-from archlab.models.language_model import LanguageModel
-from archlab.models.modes import evaluating
+from archlab.model.attention.masks import Mask
+from archlab.model.attention.watch import kernel_calls
+from archlab.model.language_model import LanguageModel
+from archlab.model.modes import evaluating
 from archlab.seeding import stream
-
-__getattr__ = moved.departed(__name__)
 
 
 def gaussian_heads(scale: float, head_dim: int, length: int, seed: int = 0) -> tuple[Tensor, ...]:

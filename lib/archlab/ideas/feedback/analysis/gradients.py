@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from archlab.models.language_model import LanguageModel
-from archlab.models.modes import private_copy
-from archlab.runs.settings import Settings
+from archlab.model.language_model import LanguageModel
+from archlab.model.modes import private_copy
 from archlab.training.rules import make_rule
+from archlab.variant.settings import Settings
 
 
 def gradients(

@@ -10,9 +10,9 @@ from torch import Tensor
 from archlab.errors import ArchlabError
 from archlab.ideas.poh.routing import HeadRouter
 from archlab.ideas.poh.trace import routes
-from archlab.models.config import ModelConfig
-from archlab.models.language_model import LanguageModel
-from archlab.models.modes import private_copy
+from archlab.model.config import ModelConfig
+from archlab.model.language_model import LanguageModel
+from archlab.model.modes import private_copy
 from archlab.training.fast import computing
 
 
