@@ -11,7 +11,7 @@ class WithWorkbook(build_py):
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            target = Path(self.build_lib, "archlab", "workbook")
+            target = Path(self.build_lib, "archlab", "_bundled")
             shutil.rmtree(target, ignore_errors=True)
             for part in ("notebooks", "docs", "figures/reference"):
                 shutil.copytree(part, target / part, ignore=shutil.ignore_patterns(".*"))

@@ -7,11 +7,11 @@ import json
 import pytest
 
 import archlab
-from archlab.display import drawings
-from archlab.display.runner import parse_value
 from archlab.files import read_json
 from archlab.model.generation import Sampling
 from archlab.variant.settings import Settings
+from archlab.workbook import saved_figures
+from archlab.workbook.runner import parse_value
 from helpers import TINY
 
 
@@ -72,8 +72,8 @@ def test_deep_json_is_damage(text, tmp_path, depth):
     record = run.path / "run.json"
     record.write_text(record.read_text().replace('"settings": {', f'"settings": {{"a": {deep},'))
     assert "run.json is damaged" in refusal(archlab.load_run, run.id)
-    (tmp_path / drawings.INDEX).write_text(f'{{"a": {deep}}}')
-    assert "is damaged" in refusal(drawings.redraw, tmp_path)
+    (tmp_path / saved_figures.INDEX).write_text(f'{{"a": {deep}}}')
+    assert "is damaged" in refusal(saved_figures.redraw, tmp_path)
 
 
 def test_json_up_to_the_limit_is_read():

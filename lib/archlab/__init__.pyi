@@ -3,7 +3,6 @@ import typing
 from .data.corpus import load_corpus as load_corpus
 from .diagnostics.audit import audit as audit
 from .diagnostics.inside import Inside as Inside
-from .display.panel import panel as panel
 from .errors import ArchlabError as ArchlabError
 from .errors import ArchlabWarning as ArchlabWarning
 from .model.parts.reusable import Attention as Attention
@@ -24,6 +23,7 @@ from .studies.statistics import judge as judge
 from .studies.sweeps import sweep as sweep
 from .variant.register import register as register
 from .variant.settings import variants as variants
+from .workbook.panel import panel as panel
 
 __version__: str
 

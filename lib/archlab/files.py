@@ -38,7 +38,7 @@ def workbook_root() -> Path | None:
 def packaged_workbook() -> Path:
     """The copy that setup.py puts in a wheel, or else the checkout."""
     package = Path(__file__).parent
-    return package / "workbook" if (package / "workbook").is_dir() else package.parents[1]
+    return package / "_bundled" if (package / "_bundled").is_dir() else package.parents[1]
 
 
 def _folder(variable: str, default: str) -> Path:

@@ -14,9 +14,10 @@ from torch import nn
 import archlab
 from archlab.chapters.your_own_variant import YourOwnVariant
 from archlab.cli import main
-from archlab.display import findings, plots
+from archlab.display import plots
 from archlab.display.theme import colours
 from archlab.studies.claims import Claim
+from archlab.workbook import findings
 from helpers import TINY
 
 QUICK = TINY | {"tune": False, "audit": False, "workers": 1}

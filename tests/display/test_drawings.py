@@ -9,31 +9,32 @@ import pytest
 from PIL import Image
 
 import archlab
-from archlab.display import charts, drawings, sentences
+from archlab.display import charts, text_plots
 from archlab.display.theme import captioned, png
+from archlab.workbook import saved_figures
 from helpers import ROOT
 
 
 def test_a_redraw_is_the_picture_of_the_table_itself(tmp_path):
     tokens = ["NA", "", " ", "\n", "1", "-", "'-", "=a", '"', "é"]
     table = pd.DataFrame({"line": "null", "token": tokens, "value": np.arange(10.0)})
-    drawings.save(
-        tmp_path, "a", sentences.shaded, table, "ours", {"scale": "$x_1$", "levels": np.arange(10).tolist()}
+    saved_figures.save(
+        tmp_path, "a", text_plots.shaded, table, "ours", {"scale": "$x_1$", "levels": np.arange(10).tolist()}
     )
     (tmp_path / "a.png").unlink()
-    drawings.redraw(tmp_path)
-    expected = captioned(sentences.shaded(table, "$x_1$", list(range(10))), "ours")
+    saved_figures.redraw(tmp_path)
+    expected = captioned(text_plots.shaded(table, "$x_1$", list(range(10))), "ours")
     assert (tmp_path / "a.png").read_bytes() == png(expected)
 
     (tmp_path / "a.csv").write_text("other\n1\n")
     with pytest.raises(archlab.ArchlabError, match="cannot draw a from"):
-        drawings.redraw(tmp_path)
+        saved_figures.redraw(tmp_path)
 
 
 def test_a_figure_replaces_only_what_archlab_wrote(tmp_path):
     def save(y):
         table = pd.DataFrame({"x": [1, 2], "y": [3, y], "by": "a"})
-        drawings.save(tmp_path, "a", charts.lines, table, "ours", {"x": "x", "y": "y", "by": "by"})
+        saved_figures.save(tmp_path, "a", charts.lines, table, "ours", {"x": "x", "y": "y", "by": "by"})
 
     save(4)
     save(5)
@@ -41,7 +42,7 @@ def test_a_figure_replaces_only_what_archlab_wrote(tmp_path):
     (tmp_path / "a.png").write_text("retouched")
     (tmp_path / "a.csv").write_text(edited := "x,y,by\n1,3,b\n2,9,b\n")
     with pytest.warns(archlab.ArchlabWarning, match="a.png .* kept in earlier-1"):
-        drawings.redraw(tmp_path)
+        saved_figures.redraw(tmp_path)
     with pytest.warns(archlab.ArchlabWarning, match="a.csv .* kept in earlier-1"):
         save(6)
     kept = {path.name: path.read_text() for path in tmp_path.glob("earlier-*/*")}
@@ -51,13 +52,13 @@ def test_a_figure_replaces_only_what_archlab_wrote(tmp_path):
 
 def test_a_users_own_plot_is_saved_and_not_listed(tmp_path):
     table = pd.DataFrame({"x": [1, 2], "y": [3, 4], "by": "a"})
-    drawings.save(tmp_path, "a", lambda rows: charts.lines(rows, "x", "y", "by"), table, "ours", {})
-    assert (tmp_path / "a.png").exists() and json.loads((tmp_path / drawings.INDEX).read_text()) == {}
+    saved_figures.save(tmp_path, "a", lambda rows: charts.lines(rows, "x", "y", "by"), table, "ours", {})
+    assert (tmp_path / "a.png").exists() and json.loads((tmp_path / saved_figures.INDEX).read_text()) == {}
 
 
 @pytest.mark.parametrize("folder", sorted(ROOT.glob("figures/reference/*")), ids=lambda folder: folder.name)
 def test_each_committed_figure_is_that_of_its_csv(folder):
-    redrawn = dict(drawings.drawings(folder))
+    redrawn = dict(saved_figures.drawings(folder))
     assert redrawn.keys() == set(folder.glob("*.png"))
     for path, figure in redrawn.items():
         # Coarsely, since another build of the font library shades letters a little differently.

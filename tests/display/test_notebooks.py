@@ -10,10 +10,10 @@ import pytest
 
 import archlab
 from archlab.chapters.your_own_variant import EXAMPLE
-from archlab.display.runner import run_notebooks
 from archlab.variant.built_in import PARSERS
 from archlab.variant.protocols import PROTOCOLS
 from archlab.variant.settings import Settings
+from archlab.workbook.runner import run_notebooks
 from helpers import ROOT
 
 EIGHT = "notebooks/08_your_own_variant.ipynb"

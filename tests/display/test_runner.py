@@ -8,8 +8,8 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import archlab
-from archlab.display.findings import findings_page
-from archlab.display.runner import declared_parameters, parse_value, run_notebooks
+from archlab.workbook.findings import findings_page
+from archlab.workbook.runner import declared_parameters, parse_value, run_notebooks
 from helpers import ROOT, prose
 
 PARAMETERS = 'profile = "quick"\nsizes, label = [1], None\nfail: bool = False'

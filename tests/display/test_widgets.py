@@ -2,9 +2,10 @@ import pandas as pd
 import pytest
 
 import archlab
-from archlab.display import plots, widgets
-from archlab.display.page import Page
+from archlab.display import plots
 from archlab.display.theme import png
+from archlab.workbook import widgets
+from archlab.workbook.page import Page
 from helpers import TINY, wait_until
 
 

@@ -50,7 +50,7 @@ for root in {roots}:
     sys.path.insert(0, root)
     for name in [name for name in sys.modules if name.partition(".")[0] == "archlab"]:
         del sys.modules[name]
-    import archlab, archlab.bench, archlab.display.drawings, archlab.cli
+    import archlab, archlab.bench, archlab.workbook.saved_figures, archlab.cli
     from archlab import *
     from archlab.runs.train import Job
     assert archlab.bench.benchmarks()

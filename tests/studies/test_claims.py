@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 import archlab
-from archlab.display import page as page_module
-from archlab.display.findings import readable
 from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.statistics import judge
+from archlab.workbook import page as page_module
+from archlab.workbook.findings import readable
 
 HIGH, LOW, UNSURE = [2.0, 2.1, 2.2], [0.1, 0.2, 0.3], [0.0, 1.1, 2.2]
 

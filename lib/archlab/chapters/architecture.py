@@ -14,11 +14,11 @@ from archlab.data.corpus import Corpus, load_corpus
 from archlab.diagnostics.anatomy import attention_maps, breakdown
 from archlab.diagnostics.leaks import influence
 from archlab.display import anatomy, plots
-from archlab.display.widgets import Explorer, TrainButton
 from archlab.model.attention.masks import Mask
 from archlab.model.positions import sinusoids
 from archlab.runs.run import Run
 from archlab.runs.train import build, train
+from archlab.workbook.widgets import Explorer, TrainButton
 
 
 class Architecture(Chapter):

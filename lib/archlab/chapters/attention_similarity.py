@@ -25,7 +25,6 @@ from archlab.data.corpus import load_corpus
 from archlab.diagnostics.kernels import with_kernel
 from archlab.diagnostics.recall import recall_by_distance
 from archlab.display import anatomy, charts
-from archlab.display.widgets import Explorer
 from archlab.ideas.favor.analysis.bench import attention_cost
 from archlab.ideas.favor.analysis.similarity import by_head, gaussian_heads, on_gaussians
 from archlab.ideas.favor.kernel import FavorKernel
@@ -37,6 +36,7 @@ from archlab.runs.pretrained import load_pretrained, pretrained_tokenizer
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim
 from archlab.studies.study import Study
+from archlab.workbook.widgets import Explorer
 
 _SCORES, _COUNTS = ["attn_sim", "output_error"], [16, 64, 256, 1024, 4096]
 _BAR: dict[str, Any] = {"claimed": {"attn_sim": 0.95}}

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from archlab.data.corpus import Corpus, load_corpus
 from archlab.diagnostics.history import logged
-from archlab.display import findings, plots
-from archlab.display.page import FROM_REFERENCE, Page, labelled
+from archlab.display import plots
 from archlab.display.tables import html
 from archlab.errors import ArchlabError
 from archlab.runs.job import Job
@@ -23,6 +22,8 @@ from archlab.studies.seeds import read_seeds
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 from archlab.studies.sweeps import read_jobs, sweep
+from archlab.workbook import findings
+from archlab.workbook.page import FROM_REFERENCE, Page, labelled
 
 COSTS = ["parameters", "flops_per_token", "train_seconds"]
 # The quick profile skips the audits of built-in variants, which the test suite makes.

@@ -9,8 +9,7 @@ import torch
 
 from archlab.chapters.chapter import COSTS, LARGE, QUICK, REFERENCE, by_seed, rates
 from archlab.chapters.replication import Replication
-from archlab.display import charts, sentences
-from archlab.display.widgets import Explorer
+from archlab.display import charts, text_plots
 from archlab.ideas.depth_as_time.analysis import dynamics
 from archlab.ideas.depth_as_time.analysis.published import at_equal_time, curves, forms, published
 from archlab.model.config import ModelConfig
@@ -20,6 +19,7 @@ from archlab.runs.run import load_run
 from archlab.studies.budgets import equal_parameters
 from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.study import Study
+from archlab.workbook.widgets import Explorer
 
 _TEST = {"corpus": "wikitext-2", "tokenizer": "byte", "d_model": 256, "n_heads": 4, "n_layers": 6}
 _TEST |= {"max_seq_len": 128, "batch_size": 8, "steps": 1000, "score_tokens": 65536, "eval_tokens": 8192}
@@ -178,7 +178,7 @@ class DepthAsTime(Replication):
             f"the effect on the state of the token that follows, {data.decode(ids[-1:])!r}; {self.small}"
         )
         scale = "largest Lyapunov exponent (per unit of t)"
-        self.result("sensitivity", sentences.shaded, table, caption, scale=scale)
+        self.result("sensitivity", text_plots.shaded, table, caption, scale=scale)
 
     def show_other_steps(self) -> None:
         depth, tuning = self.size["n_layers"], max(1, self.size["steps"] // 10)

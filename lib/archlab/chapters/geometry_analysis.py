@@ -14,7 +14,6 @@ from archlab.diagnostics.history import logged
 from archlab.diagnostics.leaks import influence
 from archlab.diagnostics.repetition import repetition
 from archlab.display import anatomy, charts
-from archlab.display.widgets import Explorer, SideBySide
 from archlab.ideas.curvature.analysis import graphs, plots
 from archlab.ideas.curvature.analysis.geometry import FLAT_WITHIN, KINDS, curvature_edits, head_geometry, kind
 from archlab.model.generation import Sampling, sample
@@ -24,6 +23,7 @@ from archlab.studies.claims import Claim, lowers_loss
 from archlab.studies.compare import compare
 from archlab.studies.study import Study
 from archlab.studies.sweeps import sweep
+from archlab.workbook.widgets import Explorer, SideBySide
 
 STARTS = ["published", "zero", "positive", "negative"]
 _FULL = {"windows": 64, "fits": (5, 500), "sampled": 300, "source_seeds": 3, "longer": 2}

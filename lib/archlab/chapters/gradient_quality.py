@@ -20,12 +20,12 @@ from archlab.chapters.chapter import (
 from archlab.chapters.replication import Replication
 from archlab.diagnostics.resources import training_memory
 from archlab.display import anatomy, charts, plots
-from archlab.display.widgets import Explorer
 from archlab.runs.run import load_run
 from archlab.runs.train import Job
 from archlab.studies.claims import Claim
 from archlab.studies.study import Study
 from archlab.studies.timing import step_seconds
+from archlab.workbook.widgets import Explorer
 
 _MEASURES = ["grad_error", "grad_cosine", "grad_ratio"]
 _AXES: dict[str, Any] = {"log": ["grad_ratio"], "claimed": {"grad_error": 0.1}}

@@ -8,14 +8,14 @@ import pandas as pd
 
 from archlab.chapters.chapter import Chapter
 from archlab.display import charts, plots, study_plots
-from archlab.display.page import Page
-from archlab.display.widgets import Explorer
 from archlab.errors import ArchlabError
 from archlab.ideas.known.analysis.plots import agreement
 from archlab.ideas.known.analysis.results import RESULTS, measure, scored, summary
 from archlab.studies.calibration import error_rates
 from archlab.studies.record import DEFAULT
 from archlab.studies.study import Study
+from archlab.workbook.page import Page
+from archlab.workbook.widgets import Explorer
 
 _TINY = {"corpus": "embedded", "d_model": 16, "n_layers": 1, "max_seq_len": 16, "batch_size": 8, "steps": 8}
 _TINY |= {"tokenizer": "char", "score_tokens": 1024, "seeds": 4, "audit": False}

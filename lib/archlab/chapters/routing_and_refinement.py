@@ -23,8 +23,7 @@ from archlab.chapters.chapter import (
     rates,
 )
 from archlab.data.corpus import Corpus
-from archlab.display import anatomy, charts, sentences
-from archlab.display.widgets import Explorer
+from archlab.display import anatomy, charts, text_plots
 from archlab.errors import ArchlabError
 from archlab.ideas.poh.analysis.passes import halting_saving, passes_used, routing_maps
 from archlab.ideas.poh.modules import PoHConfig, PoHStack
@@ -39,6 +38,7 @@ from archlab.tasks.parsing.conllu import DEPREL, FORM, Sentence
 from archlab.tasks.parsing.task import predict
 from archlab.tasks.parsing.treebank import read_splits
 from archlab.variant.protocols import PROTOCOLS
+from archlab.workbook.widgets import Explorer
 
 _PASSES, _PENALTIES, _MOST_WORDS = (1, 2, 3, 5), (0.0, 0.01, 0.1), 30
 _HALTING = {f"halting, penalty {x:g}": {"halting": True, "ponder_penalty": x} for x in _PENALTIES}
@@ -195,13 +195,17 @@ class RoutingAndRefinement(Chapter):
             )
 
         def draw(penalty: float) -> Any:
-            figure = sentences.shaded(table := pondered(penalty), **legend)
+            figure = text_plots.shaded(table := pondered(penalty), **legend)
             figure.suptitle(f"penalty {penalty:g}: {table.value.mean():.2f} passes a token")
             return figure
 
         legend: Any = {"scale": "passes", "levels": [1, 2, 3]}
         self.result(
-            "passes", sentences.shaded, pondered(0.01), f"penalty 0.01, {self.scale(study)}, 1 seed", **legend
+            "passes",
+            text_plots.shaded,
+            pondered(0.01),
+            f"penalty 0.01, {self.scale(study)}, 1 seed",
+            **legend,
         )
         print("And this run's own models, with a control:")
         return Explorer(draw, penalty=(_PENALTIES, 0.01))
@@ -264,9 +268,9 @@ class RoutingAndRefinement(Chapter):
         examples = self.splits["test"]
         self.examples = examples = ([x for x in examples if 9 <= len(x.words) <= 14] or examples)[:20]
         caption = f"a test sentence of the {self.bank.name} treebank; BiLSTM encoder"
-        self.save("tree", sentences.tree, self._tree(examples[0], True), caption)
+        self.save("tree", text_plots.tree, self._tree(examples[0], True), caption)
         return Explorer(
-            lambda sentence: sentences.tree(self._tree(examples[sentence], True)),
+            lambda sentence: text_plots.tree(self._tree(examples[sentence], True)),
             sentence=(range(len(examples)), 0),
         )
 
@@ -279,7 +283,7 @@ class RoutingAndRefinement(Chapter):
             if not 1 <= len(forms) <= _MOST_WORDS:
                 raise ArchlabError(f"type from 1 to {_MOST_WORDS} words")
             rows = [[str(n), x, *seen.get(x, ["_"] * 10)[2:6], *"____"] for n, x in enumerate(forms, 1)]
-            return sentences.tree(self._tree(Sentence(words=rows), False))
+            return text_plots.tree(self._tree(Sentence(words=rows), False))
 
         return Explorer(draw, words=" ".join(self.examples[-1].column(FORM)[:14]))
 

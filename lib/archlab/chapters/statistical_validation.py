@@ -8,11 +8,11 @@ import pandas as pd
 
 from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, Chapter, by_seed
 from archlab.display import plots
-from archlab.display.widgets import Explorer
 from archlab.runs.run import load_run
 from archlab.studies.power import power, seeds_needed
 from archlab.studies.statistics import judge, means
 from archlab.studies.study import Study
+from archlab.workbook.widgets import Explorer
 
 
 def _gathered(studies: Sequence[Study], table_of: Callable[[Study], pd.DataFrame]) -> pd.DataFrame:

@@ -57,7 +57,7 @@ def figures(
     notebooks: Sequence[str], profile: str, parameters: Sequence[tuple[str, str]], refresh: bool, redraw: bool
 ) -> None:
     """Run the notebooks (all, or those named or numbered) and write their figures."""
-    from archlab.display.runner import parse_value, redraw_figures, run_notebooks
+    from archlab.workbook.runner import parse_value, redraw_figures, run_notebooks
 
     values = {name.replace("-", "_"): parse_value(text) for name, text in parameters}
     if redraw and (values or refresh):
@@ -73,7 +73,7 @@ def figures(
 @click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
 def lab(jupyter_options: Sequence[str]) -> None:
     """Open the workbook in JupyterLab. Other options go to Jupyter."""
-    from archlab.display.runner import kernel_environment, root
+    from archlab.workbook.runner import kernel_environment, root
 
     options = [f"--ServerApp.root_dir={root()}", *jupyter_options]
     os.environ.update(kernel_environment())

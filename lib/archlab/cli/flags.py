@@ -28,7 +28,7 @@ def pairs(
     """Each NAME=VALUE, with the value as a number, list or switch if it reads as one."""
     found: dict[str, Any] = {}
     for text in texts:
-        from archlab.display.runner import parse_value
+        from archlab.workbook.runner import parse_value
 
         name, equals, value = text.partition("=")
         if not (name and equals and value) or (name := name.replace("-", "_")) in found:

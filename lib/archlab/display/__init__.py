@@ -1,1 +1,1 @@
-"""What people see: the theme, plots, widgets, and the notebooks' surroundings."""
+"""How results look: the theme, plots, tables, cards and exports. Nothing here trains or judges."""

@@ -13,9 +13,7 @@ from IPython.display import display
 
 from archlab.data import catalogue
 from archlab.display import cards, plots
-from archlab.display.background import in_background
 from archlab.display.theme import png
-from archlab.display.widgets import as_text, row
 from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
 from archlab.notebook import SHOWN_BY
 from archlab.studies.compare import compare
@@ -24,6 +22,8 @@ from archlab.studies.study import Study
 from archlab.studies.watch import WATCH, StoppedError, Watch
 from archlab.variant import registry
 from archlab.variant.protocols import PROTOCOLS, find_protocol
+from archlab.workbook.background import in_background
+from archlab.workbook.widgets import as_text, row
 
 _NUMBERS = {
     "steps": "steps",

@@ -10,13 +10,13 @@ import ipywidgets as w
 from IPython.display import display
 from matplotlib.figure import Figure
 
-from archlab.display.background import in_background
 from archlab.display.theme import png
 from archlab.errors import ArchlabError
 from archlab.files import visible
 from archlab.runs.run import Run, list_runs, load_run
 from archlab.runs.train import train
 from archlab.studies.watch import StoppedError
+from archlab.workbook.background import in_background
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 

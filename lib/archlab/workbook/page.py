@@ -9,11 +9,11 @@ import pandas as pd
 from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
-from archlab.display import drawings
-from archlab.display.findings import readable
 from archlab.display.tables import html, write_table
 from archlab.errors import ArchlabError, unknown
 from archlab.files import packaged_workbook, workbook_root, written_figures
+from archlab.workbook import saved_figures
+from archlab.workbook.findings import readable
 
 PROFILES = ("quick", "reference", "large")
 FROM_REFERENCE = "From the committed reference run, not from this one"
@@ -59,7 +59,7 @@ class Page:
         self, name: str, plot: Callable[..., Figure], table: pd.DataFrame, of: str, **options: Any
     ) -> Path:
         """Draw `plot(table, **options)` and save both. `of`, the caption, names the corpus and the seeds."""
-        drawings.save(self.folder, name, plot, table, f"{of}; {self.profile} profile", options)
+        saved_figures.save(self.folder, name, plot, table, f"{of}; {self.profile} profile", options)
         return self.folder / f"{name}.png"
 
     def figure(self, name: str, *what: Any, **options: Any) -> None:

@@ -19,7 +19,6 @@ import psutil
 from PIL import Image
 from tqdm import tqdm
 
-from archlab.display.findings import findings_page
 from archlab.display.outputs import keep_edits, note_written, write_files
 from archlab.errors import ArchlabError, brief, unknown
 from archlab.files import (
@@ -31,6 +30,7 @@ from archlab.files import (
     writing_to,
     written_figures,
 )
+from archlab.workbook.findings import findings_page
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _KERNEL_BYTES = 1 << 30
@@ -168,7 +168,7 @@ def _lock_bars_by_thread() -> None:
 
 def redraw_figures(names: Sequence[str], profile: str) -> Iterator[Path]:
     """Draw the figures again from their CSVs, with no kernel and no training."""
-    from archlab.display.drawings import INDEX, redraw
+    from archlab.workbook.saved_figures import INDEX, redraw
 
     folders = [root() / "figures" / profile / path.stem for path in find_notebooks(names)]
     drawn = [folder for folder in folders if (folder / INDEX).exists()]

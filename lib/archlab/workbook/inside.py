@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from archlab.diagnostics.inside import Inside
 from archlab.display import anatomy, charts
-from archlab.display.widgets import Explorer
+from archlab.workbook.widgets import Explorer
 
 _SIZES = "size of activations and gradients"
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display import anatomy, charts, plots, sentences, study_plots
+from archlab.display import anatomy, charts, plots, study_plots, text_plots
 from archlab.display.outputs import write_files
 from archlab.display.tables import write_table
 from archlab.display.theme import captioned, png
@@ -22,7 +22,7 @@ _MODULES = {
     "anatomy": anatomy,
     "charts": charts,
     "plots": plots,
-    "sentences": sentences,
+    "text_plots": text_plots,
     "study": study_plots,
 }
 _MODULES |= {folder: find(folder, idea.plots) for folder, idea in ideas().items() if idea.plots}

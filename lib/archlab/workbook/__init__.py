@@ -1,0 +1,1 @@
+"""What drives studies and notebooks: the panel, widgets, saved figures and the notebook runner."""
