@@ -3,9 +3,9 @@
 import pytest
 
 from archlab.bench import Scale, workloads
-from archlab.bench.race import Entrant, race
-from archlab.bench.scale import NANOGPT
+from archlab.bench.measuring import NANOGPT
 from archlab.bench.training import _fewest_steps, _job
+from archlab.bench.turns import Entrant, train_in_turns
 from archlab.studies.sweeps import sweeper
 from archlab.studies.tuning import TUNING_SEED
 from helpers import TINY
@@ -13,7 +13,7 @@ from helpers import TINY
 
 def test_same_model_entrants_follow_the_same_curve(text):
     job = _job("classic", str(text), **NANOGPT | TINY | {"precision": "fp32"})
-    table = race([Entrant("plain", "yardstick", job, "plain"), Entrant("ours", "same model", job)])
+    table = train_in_turns([Entrant("plain", "yardstick", job, "plain"), Entrant("ours", "same model", job)])
     assert len(table.curve[0]) == 12 and table.curve[1] == pytest.approx(table.curve[0], abs=1e-4)
     assert table.val_loss[1] == pytest.approx(table.val_loss[0], abs=1e-4)
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import archlab
-from archlab.bench.large import write_wikitext
+from archlab.bench.workloads import write_wikitext
 from archlab.chapters.large import dry_run, planned
 from archlab.variant.built_in import VARIANTS
 from archlab.variant.settings import resolve

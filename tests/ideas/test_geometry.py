@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import archlab
-from archlab.diagnostics.repetition import repetition
+from archlab.diagnostics.measures import repetition
 from archlab.ideas.curvature.analysis import graphs
 from archlab.ideas.curvature.analysis.geometry import curvature_edits, head_geometry, kind
 from helpers import SMALL, same_weights, shaken

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import archlab
-from archlab.diagnostics.anatomy import attention_maps, breakdown
+from archlab.diagnostics.measures import attention_maps, breakdown
 from archlab.model.attention.layer import Attention
 from archlab.model.attention.masks import Mask
 from archlab.model.attention.softmax import SoftmaxKernel

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import archlab
-from archlab.diagnostics.anatomy import breakdown
+from archlab.diagnostics.measures import breakdown
 from archlab.runs.train import Job
 from helpers import SMALL, TINY, same_weights
 from null_ideas import NULL, FeedForward, MuonAndAdamW

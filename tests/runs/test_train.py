@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import archlab
+from archlab.bench.measuring import NANOGPT
 from archlab.bench.plain import PlainGPT, PlainTrainer
-from archlab.bench.scale import NANOGPT
 from archlab.tasks.language import LanguageTask
 from archlab.training import hardware
 from archlab.training.optimizers import lr_at

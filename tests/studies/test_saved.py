@@ -19,8 +19,8 @@ from torch import nn
 import archlab
 from archlab.model.parts.code import KNOWN
 from archlab.studies import shelf
+from archlab.studies.live import LIVE, LiveRuns, StoppedError
 from archlab.studies.saved import lost_runs
-from archlab.studies.watch import WATCH, StoppedError, Watch
 from archlab.training.loop import Trainer
 from archlab.variant.registry import REGISTERED
 from helpers import TINY
@@ -108,12 +108,12 @@ def test_a_study_under_a_protocol_reopens_and_takes_a_variant(text):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_stopped_study_is_listed_and_goes_on(text, workers, monkeypatch):
-    watch, size = Watch(), QUICK | {"workers": workers}
-    monkeypatch.setattr(watch, "expect", lambda *asked: (Watch.expect(watch, *asked), watch.stop()))
-    token = WATCH.set(watch)
+    watch, size = LiveRuns(), QUICK | {"workers": workers}
+    monkeypatch.setattr(watch, "expect", lambda *asked: (LiveRuns.expect(watch, *asked), watch.stop()))
+    token = LIVE.set(watch)
     with pytest.raises(StoppedError):
         archlab.compare(["baseline", "classic"], text, 2, **size)
-    WATCH.reset(token)
+    LIVE.reset(token)
     (stopped,) = archlab.list_studies().itertuples()
     assert stopped.status == "unfinished" and watch.curves().step.tolist() == [1] * workers
     assert archlab.list_runs().step.tolist() == [1] * workers

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import archlab
-from archlab.diagnostics.recall import recall_by_distance
+from archlab.diagnostics.measures import recall_by_distance
 from archlab.seeding import stream
 from archlab.tasks.generated import kendall_tau
 from archlab.tasks.symbols import IGNORED, Generated, recall_examples, sorting_examples

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from archlab.bench import large, slots, training, workloads
-from archlab.bench.scale import Scale
+from archlab.bench import training, workloads
+from archlab.bench.measuring import Scale
 from archlab.plugins import find, ideas
 
 __all__ = ["Scale", "benchmarks"]
@@ -18,5 +18,5 @@ def benchmarks() -> dict[str, Callable[[Scale], pd.DataFrame]]:
     theirs = {
         name: find(folder, x) for folder, idea in ideas().items() for name, x in idea.benchmarks.items()
     }
-    core = *ours, *jobs, slots.slots, large.large, large.wikitext_103
+    core = *ours, *jobs, workloads.slots, workloads.large, workloads.wikitext_103
     return {benchmark.__name__: benchmark for benchmark in core} | theirs

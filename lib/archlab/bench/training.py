@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from archlab.bench.race import Entrant, race
-from archlab.bench.scale import BY_WORD, NANOGPT, Scale
+from archlab.bench.measuring import BY_WORD, NANOGPT, Scale
+from archlab.bench.turns import Entrant, train_in_turns
 from archlab.errors import warn
 from archlab.runs.train import Job
 from archlab.studies.seeds import TUNING_SEED
@@ -67,7 +67,7 @@ def step(scale: Scale) -> pd.DataFrame:
         *_ours("ours", "same model", same),
         *_ours("baseline", "better recipe", _job("baseline", scale.characters, steps=steps)),
     ]
-    table = race(entrants, score_tokens=1024)
+    table = train_in_turns(entrants, score_tokens=1024)
     return table.assign(speedup=table.step_ms[0] / table.step_ms)[_SPEED + _MEMORY]
 
 
@@ -83,7 +83,7 @@ def words(scale: Scale) -> pd.DataFrame:
         Entrant("ours, another seed", "same model", same.but(seed=1)),
         *_ours("baseline", "better recipe", _job("baseline", scale.words, **size)),
     ]
-    table = race(entrants, score_tokens=16384)
+    table = train_in_turns(entrants, score_tokens=16384)
     table["speedup"] = table.step_ms[0] / table.step_ms
     table["curve_gap"] = [np.abs(np.subtract(curve, table.curve[0])).mean() for curve in table.curve]
     return table[[*_SPEED, *_MEMORY, "curve_gap", "val_loss"]]
@@ -118,7 +118,7 @@ def recipe(scale: Scale) -> pd.DataFrame:
     steps = scale.steps(NANOGPT["steps"])
     same = _job("classic", scale.characters, **NANOGPT | {"steps": steps})
     better = _job("baseline", scale.characters)
-    # Untimed, and with a seed that the race does not use. Our trainer stands in for the plain one.
+    # Untimed, and with a seed that the timing does not use. Our trainer stands in for the plain one.
     with sweeper(None, None, True) as runner:
         rough = runner.table([same.but(seed=seed) for seed in (TUNING_SEED, TUNING_SEED + 1)], ["plain"] * 2)
         goal = rough.score.mean() - _SAFETY
@@ -134,7 +134,7 @@ def recipe(scale: Scale) -> pd.DataFrame:
     ]
     table = _mean_over_seeds(entrants, scale.seeds)
     target = table.val_loss[0]
-    # A budget that falls short on the real seeds is raised, and raced against the plain GPT again.
+    # A budget that falls short on the real seeds is raised, and timed against the plain GPT again.
     for _ in range(10):
         short = table.index[(table.group == "better recipe") & (table.val_loss > target)]
         if short.empty:
@@ -163,16 +163,18 @@ def standard(scale: Scale) -> pd.DataFrame:
         Entrant("baseline, to that loss", "better recipe", enough),
         Entrant("baseline, the whole run", "better recipe", ours),
     ]
-    table = race(entrants)
+    table = train_in_turns(entrants)
     table["speedup"], table["reached"] = table.seconds[0] / table.seconds, table.val_loss <= table.val_loss[0]
     return table[[*_SPEED, "steps", "lr", "val_loss", "seconds", "reached"]]
 
 
 def _mean_over_seeds(entrants: list[Entrant], seeds: int) -> pd.DataFrame:
-    races = [race([replace(e, job=e.job.but(seed=seed)) for e in entrants]) for seed in range(seeds)]
-    table = races[0][["entrant", "group", "precision", "steps", "lr"]].copy()
+    tables = [
+        train_in_turns([replace(e, job=e.job.but(seed=seed)) for e in entrants]) for seed in range(seeds)
+    ]
+    table = tables[0][["entrant", "group", "precision", "steps", "lr"]].copy()
     for column in ("val_loss", "seconds"):
-        values = pd.concat([one[column] for one in races], axis=1)
+        values = pd.concat([one[column] for one in tables], axis=1)
         table[column], table[f"{column}_min"], table[f"{column}_max"] = (
             values.agg(how, axis=1) for how in ("mean", "min", "max")
         )

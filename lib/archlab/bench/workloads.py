@@ -1,47 +1,52 @@
 """Benchmarks of whole jobs: generating, sweeping, preparing a large corpus, training to a perplexity."""
 
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import median
-from typing import Any, TypeVar
+from string import ascii_lowercase
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor, nn
 
 import archlab.studies.sweeps
-from archlab.bench.race import own_process, peak_mib
-from archlab.bench.scale import BY_WORD, Scale
-from archlab.bench.slots import PlainFeedForward
+from archlab.bench.measuring import BY_WORD, Scale, peak_mib, step_times, timed, with_empty_store
 from archlab.data.corpus import load_corpus
 from archlab.data.sources import SPLITS, find_source
-from archlab.files import data_dir
 from archlab.model.generation import Sampling, sample
 from archlab.runs.train import build, train
 from archlab.studies.executors import dismiss_workers
 
-T = TypeVar("T")
 # Several passes over 2M tokens overfit a 4.7M-parameter model unless it is regularised.
 LONG_BY_WORD: dict[str, Any] = BY_WORD | {"dropout": 0.1, "weight_decay": 0.05}
+# Words and articles by split, and kinds of word: Merity et al., arXiv:1609.07843, table 1.
+_WIKITEXT_SPLITS = {"train": (103_227_021, 28_475), "valid": (217_646, 60), "test": (245_569, 60)}
+_TYPES, _PARAGRAPH = 267_735, 120
+_SHAPE: dict[str, Any] = {"d_model": 256, "max_seq_len": 256, "batch_size": 32, "steps": 3}
 
 
-def timed(work: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[float, T]:
-    began = time.perf_counter()
-    result = work(*args, **kwargs)
-    return time.perf_counter() - began, result
+class PlainFeedForward(nn.Sequential):
+    def __init__(self, d_model: int, d_ff: int) -> None:
+        super().__init__(nn.Linear(d_model, d_ff), nn.ReLU(), nn.Linear(d_ff, d_model))
 
 
-@contextmanager
-def with_empty_store() -> Iterator[Callable[..., Any]]:
-    """Call functions, each in a new process, over one run store that starts empty."""
+class PlainNorm(nn.Module):
+    def __init__(self, d_model: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(d_model))
 
-    def call(*function_and_arguments: Any) -> Any:
-        with own_process({"ARCHLAB_RUNS": store, "ARCHLAB_DATA": str(data_dir())}) as pool:
-            return pool.submit(*function_and_arguments).result()
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * self.gain
 
-    with tempfile.TemporaryDirectory() as store:
-        yield call
+
+def slots(scale: Scale) -> pd.DataFrame:
+    """A step with the feed-forward, or the norm, in plain torch, beside baseline's at the default size."""
+    parts = {"feed_forward": PlainFeedForward, "norm": PlainNorm}
+    filled = {slot: {"variant": "baseline", slot: part} for slot, part in parts.items()}
+    return step_times(scale, {"baseline": {}, **filled})
 
 
 def generate(scale: Scale) -> pd.DataFrame:
@@ -130,3 +135,51 @@ def perplexity(scale: Scale) -> pd.DataFrame:
     """A 2-layer baseline by word, timed from raw text to its validation score."""
     with with_empty_store() as call:
         return pd.DataFrame([call(_train_by_word, scale.words, scale.steps(3000))])
+
+
+def large(scale: Scale) -> pd.DataFrame:
+    """Three steps of each model that a notebook trains under the large profile, on one row of its batch."""
+    # By name, since the notebooks' plans need every idea's folder, and the other benchmarks do not.
+    table: pd.DataFrame = resolve_name("archlab.chapters.large:benchmark")(scale)
+    return table
+
+
+def write_wikitext(folder: Path, share: float) -> None:
+    """WikiText-103's three files, or a share of each, in made-up words that follow Zipf's law."""
+    random, spelt = np.random.default_rng(0), dict.fromkeys([",", ".", "<unk>", "@-@"])
+    while len(spelt) < _TYPES * share:  # the rarer a word, the longer
+        letters = random.integers(26, size=1 + round(1.3 * np.log10(len(spelt))))
+        spelt["".join(ascii_lowercase[letter] for letter in letters)] = None
+    words, odds = np.array([*spelt], object), np.cumsum(1 / (np.arange(len(spelt)) + 2.7))
+    for split, (count, articles) in _WIKITEXT_SPLITS.items():
+        with (folder / f"wiki.{split}.tokens").open("w", encoding="utf-8") as file:
+            for _ in range(max(1, round(articles * share))):
+                title, *text = words[odds.searchsorted(random.uniform(0, odds[-1], count // articles))]
+                file.write(f" \n = {title} = \n \n")
+                for start in range(0, len(text), _PARAGRAPH):
+                    file.write(f" {' '.join(text[start : start + _PARAGRAPH])} \n")
+
+
+def _prepare_wikitext(folder: Path, tokenizer: str) -> dict[str, float]:
+    seconds, corpus = timed(load_corpus, folder, tokenizer)
+    sizes = {"vocab_size": corpus.vocab_size, "train_tokens": len(corpus.train)}
+    return sizes | {"prepare_s": seconds, "prepare_mib": peak_mib()}
+
+
+def _train_on_wikitext(folder: Path, tokenizer: str) -> dict[str, float]:
+    seconds, run = timed(train, "baseline", folder, tokenizer=tokenizer, device="cpu", **_SHAPE)
+    return {"val_loss": run.val_loss, "train_s": seconds, "train_mib": peak_mib()}
+
+
+def wikitext_103(scale: Scale) -> pd.DataFrame:
+    """Preparing a generated corpus of WikiText-103's size and layout, then three steps and a score on it."""
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch, with_empty_store() as call:
+        write_wikitext(folder := Path(scratch), scale.share)
+        size = (folder / "wiki.train.tokens").stat().st_size / 1e6
+        for tokenizer in ("bpe", "word"):
+            measured = call(_prepare_wikitext, folder, tokenizer) | call(
+                _train_on_wikitext, folder, tokenizer
+            )
+            rows.append({"tokenizer": tokenizer, "train_mb": size} | measured)
+    return pd.DataFrame(rows)

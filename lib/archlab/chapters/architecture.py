@@ -11,8 +11,8 @@ from torch import Tensor
 
 from archlab.chapters.chapter import COSTS, Chapter
 from archlab.data.corpus import Corpus, load_corpus
-from archlab.diagnostics.anatomy import attention_maps, breakdown
 from archlab.diagnostics.leaks import influence
+from archlab.diagnostics.measures import attention_maps, breakdown
 from archlab.display import anatomy, plots
 from archlab.model.attention.masks import Mask
 from archlab.model.positions import sinusoids

@@ -22,8 +22,7 @@ from archlab.chapters.chapter import (
 from archlab.chapters.gradient_quality import OKADFA
 from archlab.chapters.replication import Replication
 from archlab.data.corpus import load_corpus
-from archlab.diagnostics.kernels import with_kernel
-from archlab.diagnostics.recall import recall_by_distance
+from archlab.diagnostics.measures import recall_by_distance, with_kernel
 from archlab.display import anatomy, charts
 from archlab.ideas.favor.analysis.bench import attention_cost
 from archlab.ideas.favor.analysis.similarity import by_head, gaussian_heads, on_gaussians

@@ -12,7 +12,7 @@ from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, by_seed, rates
 from archlab.chapters.replication import Replication
 from archlab.diagnostics.history import logged
 from archlab.diagnostics.leaks import influence
-from archlab.diagnostics.repetition import repetition
+from archlab.diagnostics.measures import repetition
 from archlab.display import anatomy, charts
 from archlab.ideas.curvature.analysis import graphs, plots
 from archlab.ideas.curvature.analysis.geometry import FLAT_WITHIN, KINDS, curvature_edits, head_geometry, kind

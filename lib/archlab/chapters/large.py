@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from archlab.bench.scale import Scale
+from archlab.bench.measuring import Scale
 from archlab.chapters.architecture import Architecture
 from archlab.chapters.attention_similarity import AttentionSimilarity
 from archlab.chapters.depth_as_time import DepthAsTime

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from archlab.data import catalogue, given, layout, preparation, sources, token_files
+from archlab.data import catalogue, layout, objects, preparation, sources, token_files
 from archlab.data.config import DataConfig as DataConfig
 from archlab.data.hub import pretrained_tokenizer
 from archlab.data.preparation import FILES, Index
@@ -169,9 +169,9 @@ def load_corpus(
                 config, f"{corpus} is in the catalogue", "encoding", "text_column", "train_files", "dtype"
             )
             return _of_text(sources.find_source(str(corpus)), config, pretrained)
-        if not isinstance(corpus, str | os.PathLike) or given.is_dataset_name(corpus):
+        if not isinstance(corpus, str | os.PathLike) or objects.is_dataset_name(corpus):
             _refuse_idle(config, "this corpus is not a folder of files", "encoding", "train_files", "dtype")
-            corpus = given.stored_text(corpus, text_column)
+            corpus = objects.stored_text(corpus, text_column)
         return _of_files(_existing(corpus), config, pretrained)
     except OSError as error:
         raise ArchlabError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -183,7 +183,7 @@ def _refuse_idle(config: DataConfig, reason: str, *names: str) -> None:
 
 
 def _existing(corpus: str | os.PathLike[str]) -> Path:
-    path = given.in_this_store(user_path(corpus))
+    path = objects.in_this_store(user_path(corpus))
     if str(corpus) and (path.is_file() or path.is_dir()):
         return path.absolute().resolve() if path.name in ("", "..") else path.absolute()
     if path.suffix or len(path.parts) > 1:

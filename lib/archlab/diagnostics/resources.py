@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from statistics import median
 from typing import Any
 
@@ -15,9 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.model.attention.masks import Mask
+from archlab.model.generation import Sampling, sample
 from archlab.runs.train import CorpusLike, Job
 from archlab.seeding import stream
 from archlab.training import hardware
+
+TIMED_TOKENS = 8
 
 
 def peak_mib(work: Callable[[], object], device: torch.device) -> float:
@@ -98,3 +101,13 @@ def against_fused(cost: pd.DataFrame) -> pd.DataFrame:
     """`kernel_cost`'s table, with each kernel's `speedup` and its memory for one token."""
     fused = cost[cost.kernel == "fused softmax"].set_index("length").ms
     return cost.assign(speedup=cost.length.map(fused) / cost.ms, kib_per_token=1024 * cost.mib / cost.length)
+
+
+def generation_cost(model: Any, length: int) -> dict[str, float]:
+    """For a token after a prompt of `length`: `milliseconds`, and the `mib` of the tensors it makes."""
+    tokens = sample(model, [0] * length, Sampling.read({"max_new_tokens": 3 * TIMED_TOKENS}))
+    next(tokens)  # which reads the prompt
+    clock = [time.perf_counter(), *(time.perf_counter() for _ in islice(tokens, TIMED_TOKENS))]
+    memory = peak_mib(lambda: next(tokens), next(model.parameters()).device)
+    list(tokens)  # so that the model is left in the mode it came in
+    return {"milliseconds": 1000 * float(pd.Series(clock).diff().median()), "mib": memory}

@@ -72,7 +72,7 @@ def heatmaps(
 
 @themed
 def cost(table: pd.DataFrame) -> Figure:
-    """`diagnostics.anatomy.breakdown`'s table: where the parameters and the work are."""
+    """`diagnostics.measures.breakdown`'s table: where the parameters and the work are."""
     figure, axes = panels(2, 9, 3.0, sharey=True)
     units = {"parameters": "parameters", "flops_per_token": "forward FLOPs per token"}
     for ax, (column, unit), colour in zip(axes, units.items(), PALETTE, strict=False):

@@ -17,7 +17,7 @@ import torch
 from archlab.errors import ArchlabError, warn
 from archlab.model.parts.code import KNOWN
 from archlab.runs.train import Job, execute
-from archlab.studies.watch import StoppedError, watchers
+from archlab.studies.live import StoppedError, live_callbacks
 from archlab.training import hardware
 from archlab.training.loop import Callback
 from archlab.training.ranks import ALONE, Ranks
@@ -88,7 +88,7 @@ def _submit(seat: Seat, job: Job, split: str, root: Path) -> Future[None]:
             env=env | NO_RECYCLING,
         )
     try:
-        future: Future[None] = _pools[seat].submit(complete, job, split, root, watchers(job))
+        future: Future[None] = _pools[seat].submit(complete, job, split, root, live_callbacks(job))
         # loky starts a new worker for one that idled out, but watches it only from its next call on.
         _pools[seat].submit(int)
     except BrokenExecutor:  # it died while idle
@@ -146,7 +146,7 @@ class Local:
         on_cpu = all(job.settings.device == "cpu" for job in jobs)
         if self.workers == 1 or (self.workers is None and on_cpu and loky.cpu_count() == 1):
             for job in jobs:
-                complete(job, split, root, watchers(job))
+                complete(job, split, root, live_callbacks(job))
                 yield job
             return
         waiting, free = deque((job, 1) for job in jobs), self.seats(jobs)

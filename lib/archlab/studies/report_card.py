@@ -9,7 +9,8 @@ import pandas as pd
 from pydantic import Field
 
 from archlab.data.corpus import Corpus
-from archlab.diagnostics.length import TIMED_TOKENS, generation_cost, loss_by_position
+from archlab.diagnostics.measures import loss_by_position
+from archlab.diagnostics.resources import TIMED_TOKENS, generation_cost
 from archlab.errors import ArchlabError, unknown
 from archlab.model.parts.survey import throwaway
 from archlab.options import Options

@@ -22,7 +22,7 @@ from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
 from archlab.studies.executors import Executor, Local, Together
 from archlab.studies.lineup import listed, recipe_of, refuse_idle_in_all, shared_with
-from archlab.studies.watch import WATCH
+from archlab.studies.live import LIVE
 from archlab.tasks.parsing.treebank import Treebank
 from archlab.tasks.selection import MEASURES
 from archlab.training.ranks import joined
@@ -54,7 +54,7 @@ class Sweeper:
         """One row for each settled job, in order."""
         root, ranks = runs_dir(), joined()
         jobs = [replace(job, label=label) for job, label in zip(jobs, labels, strict=True)]
-        if watch := WATCH.get():
+        if watch := LIVE.get():
             watch.expect(jobs, labels)
         runs = ranks.from_first(lambda: {job.id: job.stored(root) for job in jobs})
         pending = {job.id: job for job in jobs if not self._scored(runs[job.id])}

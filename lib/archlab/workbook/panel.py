@@ -17,9 +17,9 @@ from archlab.display.theme import png
 from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
 from archlab.notebook import SHOWN_BY
 from archlab.studies.compare import compare
+from archlab.studies.live import LIVE, LiveRuns, StoppedError
 from archlab.studies.outlook import expected_time
 from archlab.studies.study import Study
-from archlab.studies.watch import WATCH, StoppedError, Watch
 from archlab.variant import registry
 from archlab.variant.protocols import PROTOCOLS, find_protocol
 from archlab.workbook.background import in_background
@@ -69,7 +69,7 @@ class Panel:
         for box in self.numbers.values():
             box.continuous_update, box.layout.width = False, "11em"
         self.worth = w.Checkbox(description="also find its worth in tokens (6 more runs)", indent=False)
-        self._settings, self._watch = settings, Watch()
+        self._settings, self._watch = settings, LiveRuns()
         self.run, self.stop = (
             w.Button(description="Run", button_style="primary"),
             w.Button(description="Stop"),
@@ -173,7 +173,7 @@ class Panel:
             self.warnings.value += line
 
     def _work(self, work: Callable[[], Study], button: str) -> None:
-        WATCH.set(self._watch)
+        LIVE.set(self._watch)
         WARNED_BY.set(self._warn)
         SHOWN_BY.set(lambda found: setattr(self.result, "value", found._repr_html_()))
         done = threading.Event()

@@ -15,7 +15,7 @@ from archlab.errors import ArchlabError
 from archlab.files import visible
 from archlab.runs.run import Run, list_runs, load_run
 from archlab.runs.train import train
-from archlab.studies.watch import StoppedError
+from archlab.studies.live import StoppedError
 from archlab.workbook.background import in_background
 
 WIDGET = "application/vnd.jupyter.widget-view+json"

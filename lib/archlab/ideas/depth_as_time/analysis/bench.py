@@ -2,8 +2,7 @@
 
 import pandas as pd
 
-from archlab.bench.scale import Scale
-from archlab.bench.steps import step_times
+from archlab.bench.measuring import Scale, step_times
 
 
 def depth(scale: Scale) -> pd.DataFrame:

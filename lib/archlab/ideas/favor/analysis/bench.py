@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from archlab.bench.scale import Scale
+from archlab.bench.measuring import Scale
 from archlab.diagnostics.resources import against_fused, kernel_cost
 from archlab.ideas.favor.kernel import FavorKernel
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from archlab.bench.scale import Scale
-from archlab.bench.steps import step_times
+from archlab.bench.measuring import Scale, step_times
 from archlab.diagnostics.resources import training_memory
 
 

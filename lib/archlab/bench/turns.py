@@ -1,25 +1,21 @@
 """Timing trainers fairly: each in a process of its own, taking short turns on the whole machine."""
 
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import loky
 import pandas as pd
-import psutil
 import torch
 
+from archlab.bench.measuring import own_process, peak_mib
 from archlab.bench.plain import Gpt2, PlainGPT, PlainTrainer
 from archlab.model.cost import flops_per_token
 from archlab.model.language_model import LanguageModel
 from archlab.progress import progress_bar
 from archlab.runs.train import Job
-from archlab.studies.executors import NO_RECYCLING
 from archlab.tasks.selection import make_task
 from archlab.training.fast.linear import product
 from archlab.training.loop import Trainer
@@ -36,19 +32,6 @@ class Entrant:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
-def peak_mib(device: str = "cpu") -> float:
-    """The most memory that this process has held."""
-    if device.startswith("cuda"):
-        return torch.cuda.max_memory_allocated() / 2**20
-    if sys.platform == "linux":  # getrusage would count the parent's peak too
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    if sys.platform == "win32":
-        return float(psutil.Process().memory_info().peak_wset) / 2**20
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
 @cache
 def matmul_peak(device: str, precision: str) -> float:
     """The best FLOP/s seen for one square product, over sizes and over the libraries that we can use."""
@@ -61,15 +44,6 @@ def matmul_peak(device: str, precision: str) -> float:
             float(multiply(a, a)[0, 0])
             best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best
-
-
-@contextmanager
-def own_process(env: Mapping[str, str] | None = None) -> Iterator[Any]:
-    pool = loky.ProcessPoolExecutor(1, env={**NO_RECYCLING, **(env or {})})
-    try:
-        yield pool
-    finally:
-        pool.shutdown(kill_workers=True)
 
 
 class _Lane:
@@ -125,10 +99,10 @@ def _finish(score_tokens: int | None) -> dict[str, Any]:
     }
 
 
-def race(entrants: Sequence[Entrant], score_tokens: int | None = None) -> pd.DataFrame:
+def train_in_turns(entrants: Sequence[Entrant], score_tokens: int | None = None) -> pd.DataFrame:
     """Train each entrant to its end, a twentieth at a time in turn, so all meet the same machine."""
     with ExitStack() as stack:
-        bar = stack.enter_context(progress_bar(_TURNS, "racing", "turn"))
+        bar = stack.enter_context(progress_bar(_TURNS, "timing", "turn"))
         lanes = [(stack.enter_context(own_process(entrant.env)), entrant) for entrant in entrants]
         for pool, entrant in lanes:
             pool.submit(_enter, entrant).result()

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import archlab
-from archlab.data import given
+from archlab.data import objects
 from archlab.files import runs_dir
 from helpers import TINY, prose
 
@@ -65,8 +65,8 @@ def test_names_with_dots_are_datasets_and_those_of_files_are_not():
         "us/tales.small",
         "hf:a",
     ):
-        assert given.is_dataset_name(name)
-    assert not any(map(given.is_dataset_name, ("gone/a.txt", "gone/a.jsonl.zst", "gone/a/b", "./a")))
+        assert objects.is_dataset_name(name)
+    assert not any(map(objects.is_dataset_name, ("gone/a.txt", "gone/a.jsonl.zst", "gone/a/b", "./a")))
 
 
 @pytest.mark.parametrize("sizes_known", [True, False])
@@ -75,7 +75,7 @@ def test_a_dataset_that_states_no_size_is_not_fetched_past_the_limit(tmp_path, m
     monkeypatch.setattr(datasets.DatasetBuilder, "download_and_prepare", lambda _: pytest.fail("fetched"))
     monkeypatch.setattr("archlab.data.sources.MAX_BYTES", 1000)
     if not sizes_known:
-        monkeypatch.setattr(given, "_size_of_files", lambda _: 0)
+        monkeypatch.setattr(objects, "_size_of_files", lambda _: 0)
     (tmp_path / "tales").mkdir()
     pd.DataFrame(ROWS).to_json(tmp_path / "tales/train.jsonl", orient="records", lines=True)
     monkeypatch.chdir(tmp_path)

@@ -27,8 +27,8 @@ def _report(folder: Path, run_id: str, model: Any, row: Row) -> None:
         raise StoppedError
 
 
-class Watch:
-    """Set `WATCH` to one, and every run of a study in that context reports to it."""
+class LiveRuns:
+    """Set `LIVE` to one, and every run of a study in that context reports to it."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="archlab-"))
@@ -62,8 +62,8 @@ class Watch:
         return pd.DataFrame(rows, columns=["variant", "run", "steps", "step", "loss"])
 
 
-WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
+LIVE: ContextVar[LiveRuns | None] = ContextVar("watch", default=None)
 
 
-def watchers(job: Job) -> list[Callback]:
-    return [partial(_report, watch.folder, job.id)] if (watch := WATCH.get()) else []
+def live_callbacks(job: Job) -> list[Callback]:
+    return [partial(_report, watch.folder, job.id)] if (watch := LIVE.get()) else []
