@@ -83,7 +83,7 @@ def test_claims_stay_text_and_the_reference_is_labelled(tmp_path, monkeypatch):
     claim = Claim("=<b>bold</b>", "src", "", "t", None, "above", 1)
     page_module.Page("09", "reference").claims([claim.assess(HIGH)])
     page_module.Page("09", "quick").claims([claim.assess(LOW)])
-    committed, live = shown[1:]
+    live, committed = shown[1:]
     assert "not from this one" in committed and ">holds<" in committed and "does not hold" in live
     assert "<b>bold" not in committed + live and "&lt;b&gt;bold" in live
     assert "'=<b>" in (tmp_path / "figures/quick/09/claims.csv").read_text()

@@ -1,29 +1,23 @@
 """What all the notebooks' bookkeeping shares."""
 
-import base64
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from html import escape
 from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
-from IPython.display import HTML, display
-from matplotlib.figure import Figure
 
 from archlab.data.corpus import Corpus, load_corpus
-from archlab.diagnostics.history import logged
 from archlab.display import plots
-from archlab.display.tables import html
 from archlab.errors import ArchlabError
 from archlab.runs.job import Job
-from archlab.runs.run import load_run
 from archlab.studies.seeds import read_seeds
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 from archlab.studies.sweeps import read_jobs, sweep
-from archlab.workbook import findings
-from archlab.workbook.page import FROM_REFERENCE, Page, labelled
+from archlab.workbook.page import Page
+from archlab.workbook.run_tables import by_seed as by_seed
+from archlab.workbook.run_tables import diagnostics as diagnostics
 
 COSTS = ["parameters", "flops_per_token", "train_seconds"]
 # The quick profile skips the audits of built-in variants, which the test suite makes.
@@ -44,20 +38,6 @@ class Measured(NamedTuple):
     scale: str
 
 
-def by_seed(runs: pd.DataFrame, measure: str = "score") -> pd.DataFrame:
-    """A row for each seed and a column for each variant."""
-    return runs.pivot(index="seed", columns="variant", values=measure)
-
-
-def diagnostics(runs: pd.DataFrame, *measures: str, keep: Any = ("variant", "seed")) -> pd.DataFrame:
-    """What each of these runs logged, stacked."""
-    tables = (
-        logged(load_run(run["run_id"]).history, *measures).assign(**{name: run[name] for name in keep})
-        for run in runs.to_dict("records")
-    )
-    return pd.concat(tables, ignore_index=True)
-
-
 class Chapter(Page):
     """A notebook's `Page`, with the budget of its profile. The keywords are the notebook's parameters."""
 
@@ -75,9 +55,18 @@ class Chapter(Page):
         self.changed = [name for name, x in (given | {"size": size}).items() if x is not None]
         self.seeds = self.amounts.get("seeds")
 
+    def plan(self, plans: dict[str, dict[str, Any]], **given: Any) -> dict[str, Any]:
+        """This profile's plan under the notebook's parameters that are not None. `corpus` becomes a list."""
+        plan = plans[self.profile] | {name: value for name, value in given.items() if value is not None}
+        corpora = plan["corpus"] if isinstance(plan["corpus"], list | tuple) else [plan["corpus"]]
+        return plan | {"corpus": list(dict.fromkeys(map(str, corpora)))}
+
+    def reference(self, name: str, otherwise: pd.DataFrame) -> pd.DataFrame:
+        return self.both(name, otherwise).get("the reference run", otherwise)
+
     @cached_property
     def text(self) -> str:
-        return self.one_corpus(self.amounts)
+        return str(self.overrides(corpus=self.amounts["corpus"])["corpus"])
 
     @cached_property
     def data(self) -> Corpus:
@@ -183,44 +172,12 @@ class Chapter(Page):
         except ArchlabError as error:
             print(f"Skipped: {error}.")
 
-    def findings(self) -> None:
-        """What the committed `reference` run found."""
-        if path := self.committed("claims.csv"):
-            items = "".join(f"<li>{escape(x)}</li>" for x in findings.in_words(pd.read_csv(path)))
-            display(HTML(labelled("What the committed reference run found", f"<ul>{items}</ul>")))
-
-    def result(
-        self, name: str, plot: Callable[..., Figure], table: pd.DataFrame, of: str, **options: Any
-    ) -> None:
-        """`figure` for what takes training. A plain `quick` run leads with the committed picture."""
-        own, committed = self.save(name, plot, table, of, **options), self.committed(f"{name}.png")
-        pictures = {f"From this run, under the {self.profile} profile": own}
-        if committed and self.profile != "reference":
-            pictures[FROM_REFERENCE] = committed
-        (label, first), *rest = [*pictures.items()][:: -1 if self.leads_with_reference else 1]
-        display(HTML(f"<b>{label}:</b>"))
-        display({"image/png": first.read_bytes(), "text/plain": f"<figure {name}>"}, raw=True)
-        for label, path in rest:
-            data = base64.b64encode(path.read_bytes()).decode()
-            picture = f'<img alt="{name}" src="data:image/png;base64,{data}">'
-            # Only a live kernel needs it, and a committed notebook stays small without it.
-            display(HTML(labelled(label, picture, folded=True)), metadata={"archlab": "live"})
-
     @property
     def leads_with_reference(self) -> bool:
         return self.profile == "quick" and not self.changed
 
     def verdicts(self, name: str, study: Study, note: str = "") -> None:
         self.result(name, plots.verdicts, study.table, self.tested(study) + f"; {note}" * bool(note))
-
-    def numbers(self, name: str, table: pd.DataFrame, columns: list[str] | None = None) -> None:
-        """Save a table, and show it beside the committed one."""
-        shown, path = self.table(name, table)[columns or slice(None)], self.committed(f"{name}.csv")
-        if path and self.profile != "reference":
-            theirs = html(pd.read_csv(path)[columns or slice(None)])
-            display(HTML(labelled(FROM_REFERENCE, theirs, folded=not self.leads_with_reference)))
-        own = f"From this run, under the {self.profile} profile"
-        display(HTML(labelled(own, html(shown), folded=bool(path) and self.leads_with_reference)))
 
 
 def rates(study: Study) -> Mapping[str, float]:

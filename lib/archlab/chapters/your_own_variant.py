@@ -86,7 +86,7 @@ class YourOwnVariant(Chapter):
 
     def use(self, text: Any) -> None:
         """Say what is under test, from here on."""
-        self.text = self.one_corpus(self.plan({self.profile: self.amounts}, corpus=text))
+        self.text = self.overrides(corpus=text or self.amounts["corpus"])["corpus"]
         vars(self).pop("data", None)
         self.changed += ["corpus"] * (text is not None and "corpus" not in self.changed)
         recipe = registry.recipe(self.idea)
