@@ -3,16 +3,10 @@
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from pkgutil import resolve_name
 from typing import Any
 
 # Work that runs in the background sets this, since its output would land in whichever cell ran last.
 SHOWN_BY: ContextVar[Callable[[Any], None] | None] = ContextVar("shown_by", default=None)
-
-
-def card(kind: str) -> Callable[[Any], str]:
-    """A `_repr_html_` that is the function of that name in `display/cards.py`."""
-    return lambda result: resolve_name(f"archlab.display.cards:{kind}")(result)
 
 
 def in_notebook() -> bool:

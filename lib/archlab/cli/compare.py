@@ -75,7 +75,7 @@ def _carry_out(
 ) -> None:
     """`further` names the study's methods whose results are wanted as well."""
     if export:
-        from archlab.display.export import check_folder
+        from archlab.studies.export import check_folder
 
         check_folder(export)
     found = start(**given(options))

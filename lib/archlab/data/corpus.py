@@ -22,7 +22,6 @@ from archlab.data.splits import SPLITS
 from archlab.data.tokenizers import TOKENIZERS, Tokenizer
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import file_hash, json_hash, read_json, runs_dir, user_path, write_atomically, writing_to
-from archlab.notebook import card
 
 # Raise this when the same files would give other tokens, or the cache's layout changes.
 PREPARATION = 5
@@ -126,7 +125,11 @@ class Corpus:
     def decode(self, ids: Iterable[int] | Tensor) -> str:
         return self.tokenizer.decode(ids.tolist() if isinstance(ids, Tensor) else [int(i) for i in ids])
 
-    _repr_html_ = card("corpus")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        counts = {split: self.counts(split) for split in SPLITS}
+        return cards.corpus(self, counts, read_by(self.name, self.config.tokenizer))
 
     def __repr__(self) -> str:
         sizes = " / ".join(f"{self.counts(split)['tokens']:,}" for split in SPLITS)

@@ -20,7 +20,6 @@ from archlab.model.language_model import LanguageModel, UserModel
 from archlab.model.network import auxiliary_losses
 from archlab.model.parts.adapters import UserLoss
 from archlab.model.parts.user_part import user_parts
-from archlab.notebook import card
 from archlab.options import Options
 from archlab.seeding import stream
 from archlab.training.hardware import native_bf16, within_memory
@@ -50,7 +49,10 @@ class Report:
     def __bool__(self) -> bool:
         return self.passed
 
-    _repr_html_ = card("audit")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        return cards.audit(self)
 
     def __repr__(self) -> str:
         rows = self.checks.to_dict("records")

@@ -1,43 +1,31 @@
-"""How a study, a run, an audit and a corpus show themselves in a notebook."""
+"""How a study, a run, an audit and a corpus show themselves in a notebook.
 
-from collections.abc import Iterable
-from contextlib import suppress
-from html import escape
+Each `_repr_html_` calls its function here. Those classes sit above this package, so they are typed as Any.
+"""
+
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.data.corpus import Corpus, read_by
-from archlab.data.sources import SPLITS
-from archlab.diagnostics.audit import Report
 from archlab.display import anatomy, plots, report, study_plots, tables
-from archlab.display.export import for_print
 from archlab.display.theme import captioned
-from archlab.errors import ArchlabError
-from archlab.files import visible
-from archlab.runs.curve import ESTIMATE
-from archlab.runs.run import Run
-from archlab.studies import wording
-from archlab.studies.ablation import Ablation
-from archlab.studies.ladder import Ladder
-from archlab.studies.study import Study
-from archlab.studies.tried import Tried
-from archlab.variant.settings import describe
 
 _SAMPLE = 60  # tokens of a corpus that are shown
 
 
-def box(*parts: str) -> str:
+def _card(*parts: str) -> str:
     style = "border-left: 3px solid #0072B2; padding: 0.1em 1em; max-width: 62em; line-height: 1.5"
     return f'<div class="archlab-card tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
 
 
-def _lead(sentences: Iterable[str]) -> str:
+def _lead(*sentences: str) -> str:
     return "".join(f"<p><b>{tables.as_html(sentence)}</b></p>" for sentence in sentences)
 
 
 def _notes(*sentences: str) -> str:
-    return "".join(map(report.paragraph, filter(None, sentences)))
+    return "".join(report.paragraph(sentence) for sentence in sentences if sentence)
 
 
 def _small(*sentences: str) -> str:
@@ -49,87 +37,68 @@ def _picture(name: str, figure: Figure) -> str:
     return report.picture(name, figure, dpi=100)
 
 
-def study(found: Study) -> str:
-    toy = wording.too_small(found)
-    return box(
-        _lead(found.verdicts),
-        _picture(
-            "Each difference in loss, with its interval",
-            plots.verdicts(found.table, found.margin, found.level),
-        ),
-        _notes(toy, found.way_on, *found.caveats),
-        _small(
-            found.standing.removesuffix(toy).strip(),
-            found.record,
-            f"Saved as study {found.id}." * bool(found.id),
-        ),
-        report.folded("The table", for_print(found.timed_table, found.level)),
+def study(found: Any, too_small: str) -> str:
+    figure = plots.verdicts(found.table, found.margin, found.level)
+    saved = f"Saved as study {found.id}." if found.id else ""
+    return _card(
+        _lead(*found.verdicts),
+        _picture("Each difference in loss, with its interval", figure),
+        _notes(too_small, found.way_on, *found.caveats),
+        _small(found.standing.removesuffix(too_small).strip(), found.record, saved),
+        report.folded("The table", tables.for_print(found.timed_table, found.level)),
     )
 
 
-def _several(found: Ladder | Ablation, figure: Figure) -> str:
-    text = escape(visible(repr(found), keep="\n"))
-    return box(
-        _picture("Each difference in loss", figure), f'<pre style="white-space: pre-wrap">{text}</pre>'
-    )
+def ladder(found: Any) -> str:
+    figure = plots.ladder(found.table, found.first.margin, found.first.level)
+    return _card(_picture("Each difference in loss", figure), report.verbatim(repr(found)))
 
 
-def ladder(found: Ladder) -> str:
-    return _several(found, plots.ladder(found.table, found.first.margin, found.first.level))
-
-
-def ablation(found: Ablation) -> str:
+def ablation(found: Any) -> str:
     figure = study_plots.ablation(found.table, found.study.margin, found.study.level)
-    return _several(found, captioned(figure, found.study.standing))
+    figure = captioned(figure, found.study.standing)
+    return _card(_picture("Each difference in loss", figure), report.verbatim(repr(found)))
 
 
-def tried(found: Tried) -> str:
-    return box(_lead([found.summary]), tables.html(found.table))
+def tried(found: Any) -> str:
+    return _card(_lead(found.summary), tables.html(found.table))
 
 
-def run(found: Run) -> str:
+def run(found: Any, history: pd.DataFrame, changes: str) -> str:
+    """`changes` are the settings that differ from its variant's."""
     outcome = {
         "finished": f"reached a validation loss of {found.val_loss:.3f} nats per token",
         "unfinished": f"was stopped at step {found.step:,}, and the same call goes on from there",
     }.get(found.status, str(found.problem))
-    parts = [_lead([f"{found.variant} on {found.corpus} {outcome}."])]
-    with suppress(ArchlabError):  # a damaged history is reported when it is asked for
-        if len(history := found.history):
-            estimates = {"val_loss": history[ESTIMATE]} if ESTIMATE in history else {}
-            parts.append(
-                _picture("Loss by step", plots.curves(history.assign(variant=found.variant, **estimates)))
-            )
+    parts = [_lead(f"{found.variant} on {found.corpus} {outcome}.")]
+    if len(history):
+        parts.append(_picture("Loss by step", plots.curves(history.assign(variant=found.variant))))
     cost = f"{found.parameters:,} parameters, {found.step:,} steps, {found.train_seconds:.1f} s."
-    changes = describe(found.variant, found.settings)
-    return box(
-        *parts,
-        _small(cost, f"Settings: {changes}." * bool(changes), f"Run {found.id}. One run is no verdict."),
-    )
+    settings = f"Settings: {changes}." if changes else ""
+    return _card(*parts, _small(cost, settings, f"Run {found.id}. One run is no verdict."))
 
 
-def audit(found: Report) -> str:
-    problems = [f"{row.check} ({row.status}): {row.detail}." for row in found.findings.itertuples()]
+def audit(found: Any) -> str:
     passed = "The audit passed: no prediction depends on later tokens, or on other rows of the batch."
-    parts = [
-        _lead([passed if found else "The audit failed, so this model's loss would mean nothing."]),
-        _notes(*problems),
-    ]
+    failed = "The audit failed, so this model's loss would mean nothing."
+    problems = [f"{row.check} ({row.status}): {row.detail}." for row in found.findings.itertuples()]
+    parts = [_lead(passed if found.passed else failed), _notes(*problems)]
     if found.leak is not None:
         moves = anatomy.grids({"": found.leak.pivot(index="position", columns="changed", values="change")})
-        picture = anatomy.heatmaps(moves, "token changed", "prediction at", "largest change in a logit")
-        parts += [
-            _picture("The leak", picture),
-            _small("Colour above the diagonal is a prediction that saw a later token."),
-        ]
-    return box(*parts, report.folded("Every check", found.checks.drop(columns="value")))
+        figure = anatomy.heatmaps(moves, "token changed", "prediction at", "largest change in a logit")
+        parts.append(_picture("The leak", figure))
+        parts.append(_small("Colour above the diagonal is a prediction that saw a later token."))
+    return _card(*parts, report.folded("Every check", found.checks.drop(columns="value")))
 
 
-def corpus(found: Corpus) -> str:
-    by = f", read by {name}," if (name := read_by(found.name, found.config.tokenizer)) else ""
-    size = f"{found.counts('train')['tokens']:,} training tokens of {found.vocab_size:,} kinds"
-    counts = pd.DataFrame(
-        {"split": split} | {k: f"{x:,}" for k, x in found.counts(split).items()} for split in SPLITS
+def corpus(found: Any, counts: Mapping[str, Mapping[str, int]], tokenizer: str) -> str:
+    """`counts` has those of each split. `tokenizer` is empty if archlab did not tokenize the text."""
+    name = f"{found.name}, read by {tokenizer}," if tokenizer else found.name
+    size = f"{counts['train']['tokens']:,} training tokens of {found.vocab_size:,} kinds"
+    table = pd.DataFrame(counts).T.map("{:,}".format).reset_index(names="split")
+    return _card(
+        _lead(f"{name} has {size}. {found.caveat}".strip()),
+        tables.html(table),
+        _small("It begins:"),
+        report.verbatim(found.decode(found.train[:_SAMPLE])),
     )
-    sample = f'<pre style="white-space: pre-wrap">{escape(found.decode(found.train[:_SAMPLE]))}</pre>'
-    lead = f"{found.name}{by} has {size}. {found.caveat}".strip()
-    return box(_lead([lead]), tables.html(counts), _small("It begins:"), sample)

@@ -12,46 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from archlab.display.labels import LABELS
 from archlab.display.theme import GREY, MARKERS, PALETTE, colours, legend_text, panels, themed
-from archlab.plugins import ideas
 
-# What each column is called on an axis.
-LABELS = {
-    "loss": "loss (nats per token)",
-    "score": "loss (nats per token)",
-    "perplexity": "perplexity",
-    "accuracy": "share of queries answered",
-    "distance": "tokens back to the value",
-    "n_layers": "blocks L",
-    "layer": "block (0 is the lowest)",
-    "length": "length T (tokens)",
-    "mib": "peak memory (MiB)",
-    "ms": "time (ms)",
-    "flops_per_token": "forward FLOPs per token",
-    "false": "share of verdicts that are false",
-    "covered": "share of intervals that cover the truth",
-    "run_length": "length of the run, over the study's",
-    "kendall_tau": "Kendall's τ",
-    "mean_loss": "mean loss over all training steps",
-    "exact_match": "share of lists wholly right",
-    "uas": "UAS (%)",
-    "las": "LAS (%)",
-    "words_per_s": "words parsed a second",
-    "mean": "loss (nats per token)",
-    "seconds": "training time (s)",
-    "t": "time t",
-    "lag": "lag (tokens)",
-    "share": "share of the blend",
-    "loss_change": "change in loss (nats per token)",
-    "entropy": "attention entropy (nats)",
-    "activation_rms": "size of its output (RMS)",
-    "gradient_rms": "size of the gradient there (RMS)",
-    "parameters": "parameters",
-    "top_share": "share of the commonest token",
-    "longest_run": "longest run (tokens)",
-    "distinct_ngrams": "share of 4-grams that are new",
-}
-LABELS |= {column: label for idea in ideas().values() for column, label in idea.labels.items()}
 _CONTROLS = ("uniform", "theory")  # a series whose name starts with one of these is drawn dashed
 
 

@@ -3,8 +3,10 @@
 import base64
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from html import escape
 from importlib.metadata import version
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -13,9 +15,7 @@ from archlab import __version__
 from archlab.display import tables
 from archlab.display.tables import as_html
 from archlab.display.theme import rendered
-from archlab.runs.run import load_run
-from archlab.studies.study import Study
-from archlab.variant.settings import Settings
+from archlab.files import visible
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
@@ -34,6 +34,11 @@ def paragraph(text: str) -> str:
     return f"<p>{as_html(text)}</p>"
 
 
+def verbatim(text: str) -> str:
+    shown = escape(visible(text, keep="\n\t"))
+    return f'<pre style="white-space: pre-wrap; line-height: 1.3">{shown}</pre>'
+
+
 def picture(name: str, figure: Figure, dpi: int = 150) -> str:
     data = base64.b64encode(rendered(figure, "png", dpi)).decode()
     width = round(100 * figure.get_figwidth())
@@ -44,57 +49,61 @@ def folded(title: str, table: pd.DataFrame) -> str:
     return f"<details><summary>{as_html(title)}</summary>{tables.html(table)}</details>"
 
 
-def _settings(study: Study) -> str:
-    def words(value: object) -> str:
+def _settings(settings: Mapping[str, Mapping[str, Any]]) -> str:
+    """A table of those that differ between variants, and a list of the rest. None is left blank."""
+
+    def in_words(value: object) -> str:
+        if value is None:
+            return ""
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    columns = {}
-    for label, settings in study.settings.items():
-        idle = Settings.read(settings).idle()
-        columns[label] = {name: "" if name in idle or x is None else words(x) for name, x in settings.items()}
-    table = pd.DataFrame(columns)
+    table = pd.DataFrame(settings, dtype=object).map(in_words)
     differ = table.nunique(axis=1) > 1
-    shared = table[~differ].iloc[:, 0]
-    differing = table[differ].reset_index(names="", allow_duplicates=True)
-    listed = ", ".join(f"{name}={value}" for name, value in shared.items() if value)
-    return tables.html(differing) * bool(differ.any()) + paragraph(f"The same for all: {listed}.")
+    shared = ", ".join(f"{name}={value}" for name, value in table[~differ].iloc[:, 0].items() if value)
+    listed = paragraph(f"The same for all: {shared}.")
+    if not differ.any():
+        return listed
+    return tables.html(table[differ].reset_index(names="", allow_duplicates=True)) + listed
 
 
-def methods(study: Study) -> str:
-    """Settings, seeds, audits and versions: what it takes to check the study, or to repeat it."""
-    runs = [load_run(run_id) for run_id in study.runs.run_id]
-    stage = (
-        "Confirmed on test data"
-        if study.split == "test"
-        else "Explored on validation data, and not confirmed"
-    )
-    tuned = "Each learning rate was tuned on validation data" if len(study.tuning) else ""
-    parts = [heading("Seeds"), paragraph(f"{stage}, with seeds {', '.join(map(str, study.seeds))}.")]
-    parts.append(paragraph(f"{tuned or 'Learning rates were not tuned in this study'}."))
-    parts.append(folded("Every run", study.runs.assign(score=study.runs.score.map("{:.5f}".format))))
-    parts += [folded("Every tuning trial", study.tuning)] if tuned else []
-    parts += [heading("Settings"), _settings(study), heading("Audits")]
-    for label in study.settings:
-        if label not in study.audits:
-            parts.append(paragraph(f"{label}: not audited"))
-            continue
-        audit = study.audits[label]
-        outcome = "passed" + f", with {len(audit.findings)} warning(s)" * bool(len(audit.findings))
-        parts.append(folded(f"{label}: {outcome if audit else 'failed'}", audit.checks.drop(columns="value")))
-    facts = [
+def _audit(label: str, audit: Any) -> str:
+    if audit is None:
+        return paragraph(f"{label}: not audited")
+    outcome = "passed" if audit.passed else "failed"
+    if audit.passed and len(audit.findings):
+        outcome += f", with {len(audit.findings)} warning(s)"
+    return folded(f"{label}: {outcome}", audit.checks.drop(columns="value"))
+
+
+def _versions(runs: Sequence[Any]) -> str:
+    """Those that trained the runs, and then those that judged them."""
+    trained = pd.DataFrame(
         run.versions | {"processor": run.hardware["processor"], "corpus hash": run.corpus_hash}
         for run in runs
+    )
+    found = {name: ", ".join(values.dropna().astype(str).unique()) for name, values in trained.items()}
+    found["Python"] = platform.python_version()
+    found |= {name: version(name) for name in ("numpy", "scipy", "pandas")}
+    return tables.html(pd.DataFrame(found.items(), columns=["", "version"]))
+
+
+def methods(study: Any, runs: Sequence[Any], settings: Mapping[str, Mapping[str, Any]]) -> str:
+    """Seeds, settings, audits and versions: what it takes to check the study, or to repeat it."""
+    confirmed = study.split == "test"
+    stage = "Confirmed on test data" if confirmed else "Explored on validation data, and not confirmed"
+    parts = [
+        heading("Seeds"),
+        paragraph(f"{stage}, with seeds {', '.join(map(str, study.seeds))}."),
+        folded("Every run", study.runs.assign(score=study.runs.score.map("{:.5f}".format))),
     ]
-    trained = {
-        name: ", ".join(values.dropna().astype(str).unique()) for name, values in pd.DataFrame(facts).items()
-    }
-    judged = {"Python": platform.python_version()} | {
-        name: version(name) for name in ("numpy", "scipy", "pandas")
-    }
-    parts += [
-        heading("Versions"),
-        tables.html(pd.DataFrame((trained | judged).items(), columns=["", "version"])),
-    ]
+    if len(study.tuning):
+        parts.append(paragraph("Each learning rate was tuned on validation data."))
+        parts.append(folded("Every tuning trial", study.tuning))
+    else:
+        parts.append(paragraph("Learning rates were not tuned in this study."))
+    parts += [heading("Settings"), _settings(settings), heading("Audits")]
+    parts += [_audit(label, study.audits.get(label)) for label in settings]
+    parts += [heading("Versions"), _versions(runs)]
     return "\n".join(parts)
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from archlab.display.labels import AXES
 from archlab.display.plots import log_axis, verdicts
 from archlab.display.theme import GREY, MARKERS, colours, legend_text, panels, themed
-from archlab.studies.report_card import AXES, PASS
 
 
 @themed
@@ -26,7 +26,7 @@ def ablation(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
 
 
 @themed
-def report_card(table: pd.DataFrame) -> Figure:
+def report_card(table: pd.DataFrame, passing: float = 0.9) -> Figure:
     """[measure, variant, x, value]: a panel for each measure."""
     groups, colour = list(table.groupby("measure", sort=False)), colours(table.variant)
     columns = min(3, max(1, len(groups)))
@@ -44,7 +44,7 @@ def report_card(table: pd.DataFrame) -> Figure:
             found.x[np.isclose(np.log2(found.x) % 1, 0)] if len(set(found.x)) > 6 else found.x.round(2),
         )
         if "accuracy" in str(measure):
-            ax.axhline(PASS, color=GREY, lw=0.8, ls=":")
+            ax.axhline(passing, color=GREY, lw=0.8, ls=":")
             ax.set_ylim(-0.03, 1.03)
     for ax in axes[len(groups) :]:
         ax.set_axis_off()

@@ -1,7 +1,7 @@
 """A table as CSV, Markdown, LaTeX or HTML. In each, users' text stays text."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -76,3 +76,57 @@ def html(table: pd.DataFrame) -> str:
             index=False, justify="left", na_rep="", float_format="{:.4g}".format, border=0
         )
     return cells.replace("<td>", '<td style="text-align: left">')
+
+
+def _number(value: Any, form: str = ".3f") -> str:
+    return "" if pd.isna(value) else format(value, form).replace("-", "−")
+
+
+def _difference(row: Mapping[str, Any], name: str = "difference", prefix: str = "") -> str:
+    mean, low, high = (_number(row[prefix + part], "+z.3f") for part in (name, "ci_low", "ci_high"))
+    return f"{mean} ({low}, {high})" if low else mean
+
+
+def _p(value: float) -> str:
+    return "<0.001" if value < 0.001 else _number(value)
+
+
+def for_print(table: pd.DataFrame, level: float) -> pd.DataFrame:
+    """A study's table, rounded and headed for a reader."""
+    return pd.DataFrame([_printed_row(row, level) for row in table.to_dict("records")])
+
+
+def _printed_row(row: Mapping[str, Any], level: float) -> dict[str, str]:
+    cells = {name: row[name] for name in ("rung", "variant", "options") if name in row}
+    cells["loss"] = _number(row["mean"])
+    if pd.notna(row["sd"]):
+        cells["loss"] += f" ± {_number(row['sd'])}"
+    for name in ("bits_per_byte", "accuracy"):
+        if name in row:
+            cells[name.replace("_", " ")] = _number(row[name])
+    cells[f"difference ({level * 100:g}% CI)"] = _difference(row)
+    cells["p"] = _p(row["p_holm"])
+    cells["verdict"] = row["verdict"]
+    if row["diverged"]:
+        cells["verdict"] += f", {row['diverged']} diverged"
+    if "twin" in row:
+        against = f"{row['twin_verdict']}, {_difference(row, prefix='twin_')}"
+        cells["against its twin"] = "" if pd.isna(row["twin"]) else against
+    if "time_ratio" in row:
+        ratio, low, high = (_number(row[f"time_ratio{end}"], ".2f") for end in ("", "_low", "_high"))
+        cells["step time"] = f"{ratio} ({low}, {high})" if low != high else ratio
+    cells["params"] = f"{row['parameters']:,}"
+    cells["FLOPs"] = f"{row['flops_per_token']:,}"
+    cells["time (s)"] = _number(row.get("seconds", row["train_seconds"]), ".1f")
+    return cells
+
+
+def trend_for_print(trend: pd.DataFrame) -> pd.DataFrame:
+    """A ladder's trend, rounded and headed for a reader."""
+    shown = trend[["variant"]].copy()
+    shown["change in its difference"] = [_difference(row, "change") for row in trend.to_dict("records")]
+    shown["p"] = trend.p_holm.map(_p)
+    shown["gain"] = trend.gain
+    if "twin_gain" in trend:
+        shown["gain over its twin"] = trend.twin_gain
+    return shown

@@ -24,7 +24,6 @@ from archlab.model.modes import behave_alike, private_copy
 from archlab.model.parts.code import capture
 from archlab.model.parts.slots import SLOTS, name_of
 from archlab.model.parts.user_part import user_parts
-from archlab.notebook import card
 from archlab.plugins import ideas
 from archlab.runs import migrate, store, trackers
 from archlab.runs.dependencies import Dependencies
@@ -34,6 +33,7 @@ from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.selection import Data, load_data, make_parser, make_task, stored_data
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, within_memory
+from archlab.training.loop import ESTIMATE
 from archlab.training.rules import RULE_STATE
 from archlab.training.scoring import score
 from archlab.variant.settings import Settings, describe
@@ -323,7 +323,16 @@ class Run:
             "created": self._record.get("created", ""),
         }
 
-    _repr_html_ = card("run")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        try:
+            history = self.history
+        except ArchlabError:  # a damaged history is reported when it is asked for
+            history = pd.DataFrame()
+        if ESTIMATE in history:
+            history = history.assign(val_loss=history[ESTIMATE])
+        return cards.run(self, history, describe(self.variant, self.settings))
 
     def __repr__(self) -> str:
         outcome = f"validation loss {self.val_loss:.3f}" if self.status == "finished" else self.status

@@ -12,7 +12,6 @@ import pandas as pd
 
 from archlab.errors import ArchlabError
 from archlab.model.parts.slots import name_of
-from archlab.notebook import card
 from archlab.runs.train import CorpusLike
 from archlab.studies import grids, lineup
 from archlab.studies.compare import compare
@@ -70,11 +69,14 @@ class Ablation:
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """As `Study.export`, with the ablation's table and picture. Returns the report's path."""
-        from archlab.display.export import export_ablation
+        from archlab.studies.export import export_ablation
 
         return export_ablation(self, folder)
 
-    _repr_html_ = card("ablation")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        return cards.ablation(self)
 
     def __repr__(self) -> str:
         columns = [

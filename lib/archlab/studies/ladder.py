@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from archlab.errors import ArchlabError, unknown
-from archlab.notebook import card
 from archlab.studies.lineup import SCALE, read_values
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
@@ -164,11 +163,14 @@ class Ladder:
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """As `Study.export`, with a folder for each rung."""
-        from archlab.display.export import export_ladder
+        from archlab.studies.export import export_ladder
 
         return export_ladder(self, folder)
 
-    _repr_html_ = card("ladder")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        return cards.ladder(self)
 
     def __repr__(self) -> str:
         columns = ["rung", "variant", "lr", "mean", "difference", "ci_low", "ci_high", "p_holm", "verdict"]

@@ -11,6 +11,7 @@ from pydantic import Field
 from archlab.data.corpus import Corpus
 from archlab.diagnostics.measures import loss_by_position
 from archlab.diagnostics.resources import TIMED_TOKENS, generation_cost
+from archlab.display.labels import AXES
 from archlab.errors import ArchlabError, unknown
 from archlab.model.parts.survey import throwaway
 from archlab.options import Options
@@ -30,15 +31,6 @@ _RATES = (
     0.25,
 )  # times the study's. The better counts, since these tasks are learned suddenly or not at all
 _FURTHER = 8  # times the trained length
-# Each measure, and what it is measured against.
-AXES = {
-    "recall accuracy": "pairs to remember",
-    "copying accuracy": "items to copy",
-    "loss by position": "position in the window",
-    "loss above its best": "learning rate over its best",
-    "milliseconds per token": "tokens before it",
-    "MiB per token": "tokens before it",
-}
 Row = tuple[str, str, float, float]  # measure, variant, x, value
 
 
@@ -54,7 +46,7 @@ class ReportCard:
         from archlab.display.study_plots import report_card
         from archlab.display.theme import captioned
 
-        return captioned(report_card(self.table), " ".join([*self.notes, *self.caveats]))
+        return captioned(report_card(self.table, PASS), " ".join([*self.notes, *self.caveats]))
 
     def __repr__(self) -> str:
         parts = []

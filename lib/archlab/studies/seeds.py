@@ -7,6 +7,7 @@ from typing import Any
 from archlab.errors import ArchlabError, brief
 
 TUNING_SEED = 1_000_000
+CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
 _MAX_SEEDS = 10_000
 
 

@@ -14,7 +14,6 @@ import pandas as pd
 from archlab.diagnostics.audit import Report
 from archlab.diagnostics.inside import Inside, differing_tokens
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.notebook import card
 from archlab.runs.run import Run, check_length, load_run
 from archlab.runs.train import Job
 from archlab.studies import caveats, shelf, timing, wording
@@ -22,7 +21,7 @@ from archlab.studies.audits import TRAINED, with_finding
 from archlab.studies.knockout import knock_out
 from archlab.studies.plan import Plan, revived
 from archlab.studies.second_look import SECOND_LOOK, tested_before
-from archlab.studies.seeds import read_seeds
+from archlab.studies.seeds import CONFIRMING_SEEDS, read_seeds
 from archlab.studies.statistics import judge, means
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.tried import Tried, identity, tried_against
@@ -33,8 +32,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from archlab.studies.report_card import ReportCard
-
-CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -360,11 +357,14 @@ class Study:
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
-        from archlab.display.export import export_study
+        from archlab.studies.export import export_study
 
         return export_study(self, folder)
 
-    _repr_html_ = card("study")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        return cards.study(self, wording.too_small(self))
 
     def __repr__(self) -> str:
         columns = ["variant", "lr", "mean", *["bits_per_byte"] * ("bits_per_byte" in self.table)]

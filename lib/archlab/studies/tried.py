@@ -9,7 +9,6 @@ import pandas as pd
 
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
-from archlab.notebook import card
 from archlab.runs.train import Job
 from archlab.studies import shelf
 from archlab.studies.plan import read_job
@@ -35,7 +34,10 @@ class Tried:
             f"Still better after allowing for all {count}: {better.survives.sum()}."
         ) + f" With a caveat: {noted}." * bool(noted)
 
-    _repr_html_ = card("tried")
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        return cards.tried(self)
 
     def __repr__(self) -> str:
         return f"{self.summary}\n{self.table.to_string(index=False, na_rep='', float_format='{:.4g}'.format)}"

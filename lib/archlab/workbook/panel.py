@@ -12,7 +12,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from archlab.data import catalogue
-from archlab.display import cards, plots
+from archlab.display import plots
 from archlab.display.theme import png
 from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
 from archlab.notebook import SHOWN_BY
@@ -184,7 +184,7 @@ class Panel:
             finally:  # before the card times its steps
                 done.set()
                 drawing.join()
-            self.study, self.result.value, outcome = study, cards.study(study), "Finished."
+            self.study, self.result.value, outcome = study, study._repr_html_(), "Finished."
         except (StoppedError, KeyboardInterrupt):
             outcome = f"Stopped. Press {button} to go on from here."
         except Exception as error:

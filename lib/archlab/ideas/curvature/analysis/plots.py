@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from archlab.display.charts import LABELS
+from archlab.display.labels import LABELS
 from archlab.display.theme import PALETTE, panels, themed
 from archlab.ideas.curvature.analysis.geometry import FLAT_WITHIN, KINDS
 

@@ -13,14 +13,13 @@ from matplotlib.figure import Figure
 from archlab.display import outputs, plots, report, tables
 from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError, brief, warn
-from archlab.files import user_path
+from archlab.files import runs_dir, user_path
 from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import load_run
-from archlab.studies.ablation import Ablation
-from archlab.studies.ladder import Ladder
-from archlab.studies.saved import lost_runs
-from archlab.studies.study import CONFIRMING_SEEDS, Study
+from archlab.runs.store import RunFolder
+from archlab.studies.seeds import CONFIRMING_SEEDS
 from archlab.training.ranks import joined
+from archlab.variant.settings import Settings
 
 Files = dict[str, bytes]
 _KINDS = ("png", "pdf", "svg")
@@ -30,41 +29,7 @@ _OURS = re.compile(
 )
 
 
-def _number(value: Any, form: str = ".3f") -> str:
-    return "" if pd.isna(value) else format(value, form).replace("-", "−")
-
-
-def _difference(row: Mapping[str, Any], name: str = "difference", prefix: str = "") -> str:
-    mean, low, high = (_number(row[prefix + part], "+z.3f") for part in (name, "ci_low", "ci_high"))
-    return f"{mean} ({low}, {high})" if low else mean
-
-
-def _p(value: float) -> str:
-    return "<0.001" if value < 0.001 else _number(value)
-
-
-def for_print(table: pd.DataFrame, level: float) -> pd.DataFrame:
-    """A study's or a ladder's table, rounded and headed for a reader."""
-    rows = []
-    for row in table.to_dict("records"):
-        cells = {name: row[name] for name in ("rung", "variant", "options") if name in row}
-        cells["loss"] = _number(row["mean"]) + f" ± {_number(row['sd'])}" * bool(_number(row["sd"]))
-        cells |= {"bits per byte": _number(row["bits_per_byte"])} if "bits_per_byte" in row else {}
-        cells |= {"accuracy": _number(row["accuracy"])} if "accuracy" in row else {}
-        cells |= {f"difference ({level * 100:g}% CI)": _difference(row), "p": _p(row["p_holm"])}
-        cells["verdict"] = row["verdict"] + f", {row['diverged']} diverged" * bool(row["diverged"])
-        if "twin" in row:
-            against = f"{row['twin_verdict']}, {_difference(row, prefix='twin_')}"
-            cells["against its twin"] = "" if pd.isna(row["twin"]) else against
-        if "time_ratio" in row:
-            ratio, low, high = (_number(row[f"time_ratio{end}"], ".2f") for end in ("", "_low", "_high"))
-            cells["step time"] = f"{ratio} ({low}, {high})" if low != high else ratio
-        cells |= {"params": f"{row['parameters']:,}", "FLOPs": f"{row['flops_per_token']:,}"}
-        rows.append(cells | {"time (s)": _number(row.get("seconds", row["train_seconds"]), ".1f")})
-    return pd.DataFrame(rows)
-
-
-def _caption(study: Study, caveats: list[str]) -> str:
+def _caption(study: Any, caveats: list[str]) -> str:
     return (
         f"Loss in nats per token (mean ± standard deviation) on {study.standing} Differences are from "
         f"{study.baseline}, {study.method}, and the margin of equivalence is "
@@ -85,7 +50,7 @@ def _validation(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["variant", "seed", "step", "loss"])
 
 
-def _figures(study: Study) -> dict[str, Figure]:
+def _figures(study: Any) -> dict[str, Figure]:
     runs = study.at_best_rates().merge(study.table[["variant", "mean", "mean_low", "mean_high"]])
     standing = " ".join([study.standing, *study.caveats])
     figures = {"verdicts": study.plot(), "seeds": captioned(plots.seed_scores(runs), standing)}
@@ -96,7 +61,7 @@ def _figures(study: Study) -> dict[str, Figure]:
     return figures
 
 
-def _scripts(study: Study, caveats: list[str]) -> dict[str, str]:
+def _scripts(study: Any, caveats: list[str]) -> dict[str, str]:
     if study.plan is None:
         return {}
     script, then = study.plan.script, ""
@@ -110,8 +75,8 @@ def _scripts(study: Study, caveats: list[str]) -> dict[str, str]:
     }
 
 
-def _files(figures: Mapping[str, Figure], found: Study | Ladder, study: Study, parts: list[str]) -> Files:
-    shown = for_print(found.timed_table, study.level)
+def _files(figures: Mapping[str, Figure], found: Any, study: Any, parts: list[str]) -> Files:
+    shown = tables.for_print(found.timed_table, study.level)
     names = [name for name in ("rung", "variant") if name in shown]
     further = "options", "bits per byte", "against its twin", "step time", "params", "FLOPs", "time (s)"
     rest = [name for name in further if name in shown]
@@ -132,8 +97,15 @@ def _files(figures: Mapping[str, Figure], found: Study | Ladder, study: Study, p
     return pictures | {name: text.encode() for name, text in texts.items()}
 
 
-def _study_files(study: Study) -> Files:
-    return _files(_figures(study), study, study, [report.methods(study)])
+def _methods(study: Any) -> str:
+    in_use = {}
+    for label, settings in study.settings.items():
+        in_use[label] = settings | dict.fromkeys(Settings.read(settings).idle())
+    return report.methods(study, [load_run(run_id) for run_id in study.runs.run_id], in_use)
+
+
+def _study_files(study: Any) -> Files:
+    return _files(_figures(study), study, study, [_methods(study)])
 
 
 def check_folder(folder: Any) -> Path:
@@ -155,11 +127,11 @@ def check_folder(folder: Any) -> Path:
     return path
 
 
-def _checked(folder: Any, *studies: Study) -> Path:
+def _checked(folder: Any, *studies: Any) -> Path:
     """The folder, once it and the runs that the curves are drawn from are known to be sound."""
     path = check_folder(folder)
     for study in studies:
-        if lost := lost_runs(study):
+        if lost := [x for x in study.runs.run_id if not RunFolder(runs_dir() / x).is_sound()]:
             raise ArchlabError(
                 f"run {lost[0]} of this study is missing or damaged; "
                 f"load_study({study.id or 'ID'!r}, resume=True) (--resume) trains it again"
@@ -172,28 +144,25 @@ def _write(folder: Path, files: Files) -> Path:
     return folder / "report.html"
 
 
-def export_study(study: Study, folder: str | os.PathLike[str]) -> Path:
+def export_study(study: Any, folder: str | os.PathLike[str]) -> Path:
     return _write(_checked(folder, study), _study_files(study))
 
 
-def export_ablation(ablation: Ablation, folder: str | os.PathLike[str]) -> Path:
+def export_ablation(ablation: Any, folder: str | os.PathLike[str]) -> Path:
     path, study = _checked(folder, ablation.study), ablation.study
-    files = _files({"ablation": ablation.plot()} | _figures(study), study, study, [report.methods(study)])
+    files = _files({"ablation": ablation.plot()} | _figures(study), study, study, [_methods(study)])
     return _write(path, files | {"ablation.csv": tables.csv_text(ablation.table).encode()})
 
 
-def export_ladder(ladder: Ladder, folder: str | os.PathLike[str]) -> Path:
+def export_ladder(ladder: Any, folder: str | os.PathLike[str]) -> Path:
     path = _checked(folder, *ladder.studies.values())
     files = {"trend.csv": tables.csv_text(ladder.trend).encode()}
-    trend = pd.DataFrame(
-        {"variant": row["variant"], "change in its difference": _difference(row, "change")}
-        | {"p": _p(row["p_holm"]), "gain": row["gain"]}
-        | ({"gain over its twin": row["twin_gain"]} if "twin_gain" in row else {})
-        for row in ladder.trend.to_dict("records")
-    )
-    parts = [report.heading("From the smallest rung to the largest"), tables.html(trend)]
+    parts = [
+        report.heading("From the smallest rung to the largest"),
+        tables.html(tables.trend_for_print(ladder.trend)),
+    ]
     for rung, study in ladder.studies.items():
-        parts += [report.heading(rung, 1), report.methods(study)]
+        parts += [report.heading(rung, 1), _methods(study)]
         files |= {
             f"{rung.replace(', ', '_')}/{name}": content for name, content in _study_files(study).items()
         }
