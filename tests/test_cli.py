@@ -6,7 +6,7 @@ import pytest
 
 import archlab
 from archlab.cli import main
-from archlab.model.parts.code import KNOWN
+from archlab.model.code import KNOWN
 from helpers import ROOT, SMALL, TINY
 from null_ideas import NULL
 

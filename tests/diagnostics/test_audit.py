@@ -9,7 +9,7 @@ from torch import nn
 import archlab
 from archlab.cli import main
 from archlab.diagnostics.leaks import influence
-from archlab.model.attention.softmax import SoftmaxKernel
+from archlab.model.transformer import SoftmaxKernel
 from helpers import DISTINCT_NETWORKS, FAMILIES, SMALL, same_weights
 
 V, T, D = 23, 32, 16

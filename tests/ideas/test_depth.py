@@ -10,8 +10,8 @@ import archlab
 from archlab.ideas.depth_as_time.analysis import dynamics
 from archlab.ideas.depth_as_time.generators import Offsets, time_embedding
 from archlab.ideas.depth_as_time.state_space import scan
-from archlab.model.attention.masks import Mask
 from archlab.model.cost import count_parameters
+from archlab.model.forward_pass import Mask
 from archlab.seeding import stream
 from helpers import SMALL, TINY, shaken
 

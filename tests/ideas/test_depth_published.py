@@ -31,7 +31,7 @@ def test_a_run_read_early_is_a_shorter_run(text):
 def test_the_gates_first_step_is_that_of_a_plain_linear_layer_under_adam(text):
     settings = FORMS["time-indexed"] | SIZE
     job = Job.read(settings.pop("variant"), str(text), settings)
-    trainer = job.settled([hardware.survey("cpu")]).trainer()
+    trainer = job.settled([hardware.describe_machine("cpu")]).trainer()
     trainer.step()
     layer = trainer.model.stack.gates.g[0]
     with torch.no_grad():

@@ -9,9 +9,8 @@ import archlab
 from archlab.ideas.favor import kernel as favor
 from archlab.ideas.favor.features import draw_directions
 from archlab.ideas.favor.kernel import FavorKernel
-from archlab.model.attention.layer import bounded
-from archlab.model.attention.masks import Mask
-from archlab.model.cache import Cache
+from archlab.model.forward_pass import Cache, Mask
+from archlab.model.transformer import bounded
 from archlab.seeding import stream
 from archlab.training.fast import computing
 from helpers import SMALL, shaken

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 import archlab
 from archlab.ideas.feedback import matrices as feedback
 from archlab.ideas.feedback.analysis.gradients import gradients
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from archlab.seeding import seeded, stream
-from archlab.training.rules import make_rule
+from archlab.training.loop import make_rule
 from archlab.variant.settings import resolve
 from helpers import SMALL, TINY, same_weights, shaken
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import archlab
 from archlab import ArchlabError, geodesic_distance
 from archlab.ideas.curvature.kernel import GeometricKernel
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from archlab.seeding import stream
 from archlab.variant.settings import resolve
 from helpers import SMALL, TINY, shaken

@@ -10,7 +10,7 @@ import archlab
 from archlab.ideas.linear_attention import kernels
 from archlab.ideas.linear_attention.delta import chunked_delta, naive_delta
 from archlab.ideas.linear_attention.taylor import chunked_taylor, naive_taylor
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from helpers import shaken
 
 CAUSAL = Mask(causal=True)

@@ -11,9 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import archlab
 from archlab import ArchlabError, HeadRouter, InnerLoopLogger, InnerStepRow, IterRefiner, PoHConfig, PoHStack
 from archlab.ideas.poh.analysis.passes import passes_used, routing_maps
-from archlab.model.attention.masks import Mask
-from archlab.model.cache import Cache
 from archlab.model.cost import count_parameters, flops_per_token
+from archlab.model.forward_pass import Cache, Mask
 from archlab.seeding import seeded, stream
 from helpers import SMALL, TINY, shaken
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import archlab
 from archlab.data.tokenizers import BpeTokenizer, ByteTokenizer, CharTokenizer
-from archlab.model.attention.softmax import SoftmaxKernel
 from archlab.model.generation import Sampling, continue_text, next_token_odds, sample
+from archlab.model.transformer import SoftmaxKernel
 from helpers import SMALL, shaken
 from null_ideas import NULL
 

@@ -8,13 +8,11 @@ from torch import nn
 
 import archlab
 from archlab.diagnostics.measures import attention_maps, breakdown
-from archlab.model.attention.layer import Attention
-from archlab.model.attention.masks import Mask
-from archlab.model.attention.softmax import SoftmaxKernel
-from archlab.model.block import Block
 from archlab.model.config import ModelConfig
 from archlab.model.cost import count_parameters, flops_per_token
+from archlab.model.forward_pass import Mask
 from archlab.model.positions import Rotary, sinusoids
+from archlab.model.transformer import Attention, Block, SoftmaxKernel
 from helpers import SMALL, same_weights, shaken
 
 

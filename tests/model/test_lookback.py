@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import archlab
-from archlab.model.attention.masks import Mask
-from archlab.model.cache import Cache
-from archlab.model.lookback import Lookback
+from archlab.model.forward_pass import Cache, Mask
+from archlab.model.transformer import Lookback
 from archlab.training.roles import by_role
 from helpers import SMALL, shaken
 

@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
-from archlab.model.parts import fingerprint
-from archlab.model.parts.fingerprint import Fingerprint
+from archlab.model import fingerprint
+from archlab.model.fingerprint import Fingerprint
 from helpers import TINY
 
 EXACT = TINY | {"precision": "fp32", "steps": 6, "n_layers": 1}

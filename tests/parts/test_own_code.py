@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import archlab
-from archlab.model.parts.code import KNOWN, capture
-from archlab.model.parts.fingerprint import Fingerprint
+from archlab.model.code import KNOWN, capture
+from archlab.model.fingerprint import Fingerprint
 from helpers import TINY
 
 CELL = """

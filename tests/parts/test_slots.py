@@ -12,7 +12,7 @@ from torch import nn
 
 import archlab
 import null_ideas
-from archlab.model.parts.slots import SLOTS
+from archlab.model.slots import SLOTS
 from archlab.runs.train import Job
 from archlab.training.roles import by_role
 from helpers import ROOT, SMALL, TINY, same_weights, shaken
@@ -207,7 +207,7 @@ def test_a_part_names_its_roles_and_muon_takes_a_stack_as_separate_matrices():
     own.up.grad = torch.randn_like(own.up)
     apart[0].grad, apart[1].grad = own.up.grad
     for weights in ([own.up], apart):
-        archlab.training.muon.Muon(weights, 0.1, 0.9, 0.1, torch.float32).step()
+        archlab.training.optimizers.Muon(weights, 0.1, 0.9, 0.1, torch.float32).step()
     torch.testing.assert_close(own.up, torch.stack(apart))
 
 

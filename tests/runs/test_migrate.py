@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import archlab
-from archlab.model.parts.code import KNOWN
+from archlab.model.code import KNOWN
 
 pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a fingerprint is of one Python")
 STORED = Path(__file__).parents[1] / "studies/format_1/own-store"

@@ -17,7 +17,7 @@ from statsmodels.stats.multitest import multipletests
 from torch import nn
 
 import archlab
-from archlab.model.parts.code import KNOWN
+from archlab.model.code import KNOWN
 from archlab.studies import shelf
 from archlab.studies.live import LIVE, LiveRuns, StoppedError
 from archlab.studies.saved import lost_runs

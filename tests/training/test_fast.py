@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import archlab
 from archlab.training.fast import computing, linear, loss
-from archlab.training.muon import Muon, orthogonalise
+from archlab.training.optimizers import Muon, orthogonalise
 from helpers import FAMILIES, TINY, shaken
 
 CPU = torch.device("cpu")

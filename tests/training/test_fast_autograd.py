@@ -17,8 +17,8 @@ import archlab
 from archlab.ideas.curvature.kernel import GeometricKernel
 from archlab.ideas.favor.kernel import FavorKernel
 from archlab.ideas.linear_attention.delta import chunked_delta, naive_delta
-from archlab.model.attention.masks import Mask
-from archlab.model.head_loss import linear_cross_entropy
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import linear_cross_entropy
 from archlab.training.fast import computing, linear, loss
 from helpers import SMALL, shaken
 

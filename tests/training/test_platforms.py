@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 import archlab
 from archlab import files
-from archlab.model import head_loss
+from archlab.model import transformer
 from archlab.runs.train import Job
 from archlab.seeding import seeded, stream
 from archlab.training import fast, hardware
 from archlab.training.fast import attention, loss
-from archlab.training.limits import memory_limits
+from archlab.training.hardware import memory_limits
 from helpers import DISTINCT_NETWORKS, SMALL, TINY
 
 
@@ -100,9 +100,9 @@ def test_the_fused_loss_ignores_targets_without_reading_them():
 
 def test_the_stand_ins_for_an_older_torch_agree_with_this_one(monkeypatch):
     given = torch.randn(6, 4), torch.randn(9, 4), torch.arange(6)
-    torch.testing.assert_close(head_loss._written_out(*given), head_loss.linear_cross_entropy(*given))
-    with fast._Forms({head_loss._written_out: lambda *_: "ours"}):
-        assert head_loss._written_out(*given) == "ours"
+    torch.testing.assert_close(transformer._written_out(*given), transformer.linear_cross_entropy(*given))
+    with fast._Forms({transformer._written_out: lambda *_: "ours"}):
+        assert transformer._written_out(*given) == "ours"
     usual = hardware._cpu()
     older = SimpleNamespace(_is_avx512_bf16_supported=torch.cpu._is_avx512_bf16_supported)
     monkeypatch.setattr(torch, "cpu", older)
@@ -127,7 +127,7 @@ def test_one_card_without_bf16_puts_a_study_in_fp32(text, monkeypatch):
     job = Job.read("baseline", text, TINY | {"device": "cuda"})
     for old_card, precision in ((1, "fp32"), (9, "bf16")):
         monkeypatch.setattr(hardware, "native_bf16", lambda device, old=old_card: device.index != old)
-        assert job.settled(hardware.survey_each("cuda")).settings.precision == precision
+        assert job.settled(hardware.describe_machines("cuda")).settings.precision == precision
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,11 @@ _KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34
 
 
 def _job(variant: str, corpus: str, **settings: Any) -> Job:
-    return Job.read(variant, corpus, settings).settled([hardware.survey()])
+    return Job.read(variant, corpus, settings).settled([hardware.describe_machine()])
 
 
 def _precisions() -> list[str]:
-    return ["bf16", "fp32"] if hardware.survey()["native_bf16"] else ["fp32"]
+    return ["bf16", "fp32"] if hardware.describe_machine()["native_bf16"] else ["fp32"]
 
 
 def _ours(name: str, group: str, job: Job) -> list[Entrant]:

@@ -13,7 +13,7 @@ import torch
 from archlab.bench.measuring import own_process, peak_mib
 from archlab.bench.plain import Gpt2, PlainGPT, PlainTrainer
 from archlab.model.cost import flops_per_token
-from archlab.model.language_model import LanguageModel
+from archlab.model.transformer import LanguageModel
 from archlab.progress import progress_bar
 from archlab.runs.train import Job
 from archlab.tasks.selection import make_task

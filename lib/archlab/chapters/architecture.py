@@ -14,7 +14,7 @@ from archlab.data.corpus import Corpus, load_corpus
 from archlab.diagnostics.leaks import influence
 from archlab.diagnostics.measures import attention_maps, breakdown
 from archlab.display import anatomy, plots
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from archlab.model.positions import sinusoids
 from archlab.runs.run import Run
 from archlab.runs.train import build, train

@@ -28,9 +28,9 @@ from archlab.ideas.favor.analysis.bench import attention_cost
 from archlab.ideas.favor.analysis.similarity import by_head, gaussian_heads, on_gaussians
 from archlab.ideas.favor.kernel import FavorKernel
 from archlab.ideas.linear_attention.analysis.bench import linear_cost
-from archlab.model.attention.masks import Mask
-from archlab.model.attention.softmax import SoftmaxKernel
-from archlab.model.attention.watch import sampled_calls
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import SoftmaxKernel
+from archlab.model.watch import sampled_calls
 from archlab.runs.pretrained import load_pretrained, pretrained_tokenizer
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim

@@ -14,7 +14,7 @@ from archlab.ideas.depth_as_time.analysis import dynamics
 from archlab.ideas.depth_as_time.analysis.published import at_equal_time, curves, forms, published
 from archlab.model.config import ModelConfig
 from archlab.model.cost import count_parameters
-from archlab.model.language_model import LanguageModel
+from archlab.model.transformer import LanguageModel
 from archlab.runs.run import load_run
 from archlab.studies.budgets import equal_parameters
 from archlab.studies.claims import Claim, lowers_loss

@@ -64,7 +64,10 @@ def _few_steps(whole: Job) -> dict[str, Any]:
     """The first steps of its real schedule, on one row of its batch. Any diagnostics run at the last."""
     job = whole.but(batch_size=1)
     job = job.but(diagnostics_every=_STEPS) if job.settings.diagnostics_every else job
-    began, trainer = time.perf_counter(), job.settled([hardware.survey(job.settings.device)]).trainer()
+    began, trainer = (
+        time.perf_counter(),
+        job.settled([hardware.describe_machine(job.settings.device)]).trainer(),
+    )
     losses = [trainer.step()["loss"] for _ in range(_STEPS)]
     return whole.settings.model_dump(include={"d_model", "n_layers", "n_heads", "max_seq_len"}) | {
         "parameters": count_parameters(trainer.model),

@@ -12,7 +12,7 @@ from archlab.chapters.chapter import LARGE, QUICK, REFERENCE, WIDE, Chapter
 from archlab.diagnostics.leaks import influence
 from archlab.display import anatomy, charts, plots
 from archlab.errors import ArchlabError
-from archlab.model.parts.slots import name_of
+from archlab.model.slots import name_of
 from archlab.runs.job import Job
 from archlab.runs.train import build
 from archlab.studies.audits import audited

@@ -59,7 +59,7 @@ class WithSettings(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if self._fields is not dict:
-            from archlab.model.parts.slots import SLOTS
+            from archlab.model.slots import SLOTS
 
             for name, field in (fields := self._fields()).items():
                 if name == "parts":  # a run's record of what the slots were given

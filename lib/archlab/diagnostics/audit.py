@@ -16,10 +16,8 @@ from archlab.diagnostics import leaks
 from archlab.errors import ArchlabError
 from archlab.leaks.probe import Path, Probe, altered, change
 from archlab.model.generation import AGREES, cache_gap
-from archlab.model.language_model import LanguageModel, UserModel
-from archlab.model.network import auxiliary_losses
-from archlab.model.parts.adapters import UserLoss
-from archlab.model.parts.user_part import user_parts
+from archlab.model.parts import UserLoss, user_parts
+from archlab.model.transformer import LanguageModel, UserModel, auxiliary_losses
 from archlab.options import Options
 from archlab.seeding import stream
 from archlab.training.hardware import native_bf16, within_memory

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError, brief, unknown
-from archlab.model.attention.layer import Attention
-from archlab.model.block import Block
-from archlab.model.modes import private_copy
-from archlab.model.parts.user_part import UserPart
+from archlab.model.copying import private_copy
+from archlab.model.parts import PartModule
+from archlab.model.transformer import Attention, Block
 from archlab.runs.run import Run
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_task
@@ -187,13 +186,13 @@ def _is_list(module: nn.Module) -> bool:
 
 
 def _is_block(module: nn.Module) -> bool:
-    return isinstance(module, Block) or (isinstance(module, UserPart) and module.part.slot == "block")
+    return isinstance(module, Block) or (isinstance(module, PartModule) and module.part.slot == "block")
 
 
 def _mixes(call: Call) -> bool:
     """Whether it may move information between the positions of a [B, T, D]."""
     name, module, given, output = call
-    ours = isinstance(module, UserPart) and module.part.slot in ("mixer", "block")
+    ours = isinstance(module, PartModule) and module.part.slot in ("mixer", "block")
     named = re.search("att(entio)?n$", f"{name}\n{type(module).__name__}", re.I | re.M)
     return bool(ours or named) and bool(given) and getattr(given[0], "shape", None) == output.shape
 

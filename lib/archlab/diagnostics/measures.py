@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archlab.errors import ArchlabError, unknown
-from archlab.model.attention.layer import Attention, make_kernel
-from archlab.model.attention.watch import kernel_calls
 from archlab.model.config import KERNEL_SETTINGS, ModelConfig
 from archlab.model.cost import flops_by_module
-from archlab.model.language_model import LanguageModel
+from archlab.model.transformer import Attention, LanguageModel, make_kernel
+from archlab.model.watch import kernel_calls
 from archlab.runs.run import Run
 from archlab.tasks.generated import RecallTask
 from archlab.training.scoring import Unchanged

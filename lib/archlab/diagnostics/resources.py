@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from archlab.model.generation import Sampling, sample
 from archlab.runs.train import CorpusLike, Job
 from archlab.seeding import stream
@@ -52,7 +52,7 @@ def measured_device(name: str) -> str:
 def training_memory(variant: str, corpus: CorpusLike = "embedded", **settings: Any) -> float:
     """Peak MiB over building a model and two steps: weights, gradients, activations and all state."""
     job = Job.read(variant, corpus, settings).but(diagnostics_every=None)  # which only some rules pay for
-    job = job.settled([hardware.survey(measured_device(job.settings.device))])
+    job = job.settled([hardware.describe_machine(measured_device(job.settings.device))])
 
     def two_steps() -> None:
         trainer = job.trainer()

@@ -13,10 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from archlab.errors import ArchlabError
 from archlab.leaks.noise import FrozenNoise
-from archlab.model.modes import private_copy
-from archlab.model.parts.attributes import Snapshots, same
-from archlab.model.parts.blame import PartError
-from archlab.model.parts.copying import uncompiled
+from archlab.model.blame import PartError
+from archlab.model.copying import private_copy, uncompiled
+from archlab.model.state import Snapshots, same
 from archlab.seeding import stream
 from archlab.training.fast import computing
 from archlab.training.hardware import is_out_of_memory

@@ -16,12 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from archlab.leaks.probe import Path, Probe, change
-from archlab.model.parts.adapters import UserPositions
-from archlab.model.parts.blame import Line, fault, is_users
-from archlab.model.parts.user_part import UserPart, user_parts
+from archlab.model.blame import Line, fault, is_users
+from archlab.model.parts import PartModule, UserPositions, user_parts
 
 _ROUNDING = 1e-5
-_CALLS = UserPart.call.__code__, UserPositions.forward.__code__
+_CALLS = PartModule.call.__code__, UserPositions.forward.__code__
 
 
 @dataclass(eq=False)
@@ -29,7 +28,7 @@ class _Value:
     key: Any  # the same in both passes
     tensor: Tensor
     made_from: list["_Value"]
-    part: UserPart | None
+    part: PartModule | None
     line: Line | None
 
 
@@ -54,7 +53,7 @@ class _Tape(TorchFunctionMode):
         return result
 
 
-def _caller() -> tuple[UserPart | None, Line | None]:
+def _caller() -> tuple[PartModule | None, Line | None]:
     """The innermost part that is running, and the user's line inside it."""
     line = None
     for frame, number in traceback.walk_stack(inspect.currentframe()):

@@ -14,7 +14,7 @@ from torch import Tensor
 from archlab.errors import ArchlabError
 from archlab.leaks.probe import ROUNDING, Path, Probe, altered, change
 from archlab.leaks.source import leak_source
-from archlab.model.modes import evaluating, fresh_copies
+from archlab.model.copying import evaluating, fresh_copies
 from archlab.seeding import stream
 from archlab.training.config import READ_AHEAD
 from archlab.training.scoring import Pass

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from archlab.model.parts.slots import SLOTS
+from archlab.model.slots import SLOTS
 from archlab.options import Options
 from archlab.plugins import filling, ideas
 

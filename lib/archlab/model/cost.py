@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from archlab.model.modes import evaluating, private_copy
-from archlab.model.parts.copying import uncompiled
-from archlab.model.parts.user_part import user_parts
+from archlab.model.copying import evaluating, private_copy, uncompiled
+from archlab.model.parts import user_parts
 from archlab.seeding import seeded, stream
 
 

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor
 
 from archlab.errors import ArchlabError
-from archlab.model.cache import Cache
-from archlab.model.modes import evaluating, private_copy
-from archlab.model.parts.user_part import user_parts
+from archlab.model.copying import evaluating, private_copy
+from archlab.model.forward_pass import Cache
+from archlab.model.parts import user_parts
 from archlab.options import Options
 from archlab.seeding import seeded, stream
 

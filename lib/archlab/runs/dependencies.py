@@ -15,8 +15,8 @@ from typing import Any
 
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
-from archlab.model.parts.copying import pickled
-from archlab.model.parts.fingerprint import Fingerprint, is_installed
+from archlab.model.copying import pickled
+from archlab.model.fingerprint import Fingerprint, is_installed
 from archlab.variant.watching import Watch, content_hash
 
 

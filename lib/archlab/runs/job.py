@@ -9,8 +9,8 @@ from typing import Any
 from archlab.data.corpus import Corpus, CorpusSource
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
-from archlab.model.parts.code import Code, code_of
-from archlab.model.parts.survey import throwaway
+from archlab.model.code import Code, code_of
+from archlab.model.tracing import throwaway
 from archlab.runs import store, trackers
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.numerics import numerics

@@ -11,9 +11,15 @@ from typing import Any
 
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
-from archlab.model.parts.bytecode import globals_read, nested_code
-from archlab.model.parts.code import KNOWN, capture, code_of
-from archlab.model.parts.fingerprint import Fingerprint, class_members, is_installed, version
+from archlab.model.code import KNOWN, capture, code_of
+from archlab.model.fingerprint import (
+    Fingerprint,
+    class_members,
+    globals_read,
+    is_installed,
+    nested_code,
+    version,
+)
 from archlab.variant import registry
 from archlab.variant.settings import Settings
 

@@ -13,7 +13,7 @@ import torch
 from archlab.data.tokenizers import BpeTokenizer, Tokenizer
 from archlab.errors import ArchlabError, first_line
 from archlab.files import user_path, write_atomically
-from archlab.model.modes import private_copy
+from archlab.model.copying import private_copy
 from archlab.seeding import seeded, stream
 
 _SCRIPT = '''\

@@ -12,8 +12,7 @@ from archlab.data.hub import Name, find_file, read_json
 from archlab.data.hub import pretrained_tokenizer as pretrained_tokenizer
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.model.config import KERNEL_SETTINGS
-from archlab.model.language_model import LanguageModel
-from archlab.model.norms import EPS
+from archlab.model.transformer import EPS, LanguageModel
 from archlab.training import hardware
 from archlab.variant.settings import resolve
 

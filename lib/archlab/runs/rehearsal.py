@@ -12,18 +12,17 @@ from torch import Tensor
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.files import json_hash, read_json, write_atomically
+from archlab.model.code import changed
+from archlab.model.copying import private_copy, uncompiled
 from archlab.model.cost import flops_per_token
-from archlab.model.modes import private_copy
-from archlab.model.parts.code import changed
-from archlab.model.parts.copying import uncompiled
-from archlab.model.parts.fingerprint import Fingerprint
-from archlab.model.parts.survey import throwaway
-from archlab.model.parts.user_part import user_parts
+from archlab.model.fingerprint import Fingerprint
+from archlab.model.parts import user_parts
+from archlab.model.tracing import throwaway
 from archlab.runs.dependencies import Dependencies
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD
-from archlab.training.hardware import pick_device, survey, within_memory
+from archlab.training.hardware import describe_machine, pick_device, within_memory
 from archlab.training.loop import Trainer
 from archlab.training.scoring import drawing, score
 from archlab.variant.watching import Watch
@@ -49,7 +48,7 @@ def dependencies_of(job: "Job") -> Dependencies:
     fingerprints = [*map(Fingerprint, job.code.load().values())]
     if not any(one.definitions for one in fingerprints):  # all of it is installed
         return Dependencies()
-    machine = survey("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
+    machine = describe_machine("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
 
     def work() -> None:
         trial = _trial(job, batch_size=min(2, job.settings.batch_size), grad_accum=1).settled([machine])

@@ -18,12 +18,12 @@ from archlab.data.tokenizers import Tokenizer
 from archlab.errors import ArchlabError, brief, warn
 from archlab.files import runs_dir, user_path
 from archlab.leaks.trained import trained_leak
+from archlab.model.code import capture
+from archlab.model.copying import behave_alike, private_copy
 from archlab.model.generation import Sampling, continue_text
-from archlab.model.language_model import make_language_model
-from archlab.model.modes import behave_alike, private_copy
-from archlab.model.parts.code import capture
-from archlab.model.parts.slots import SLOTS, name_of
-from archlab.model.parts.user_part import user_parts
+from archlab.model.parts import user_parts
+from archlab.model.slots import SLOTS, name_of
+from archlab.model.transformer import make_language_model
 from archlab.plugins import ideas
 from archlab.runs import migrate, store, trackers
 from archlab.runs.dependencies import Dependencies
@@ -33,8 +33,7 @@ from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.selection import Data, load_data, make_parser, make_task, stored_data
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, within_memory
-from archlab.training.loop import ESTIMATE
-from archlab.training.rules import RULE_STATE
+from archlab.training.loop import ESTIMATE, RULE_STATE
 from archlab.training.scoring import score
 from archlab.variant.settings import Settings, describe
 

@@ -20,8 +20,7 @@ from torch import Tensor
 from archlab.errors import ArchlabError, warn
 from archlab.files import drafting, file_hash, move, read_json, write_atomically, writing_to
 from archlab.runs import migrate
-from archlab.training.loop import Row
-from archlab.training.rules import RULE_STATE
+from archlab.training.loop import RULE_STATE, Row
 
 FORMAT = 2
 RECORD, TOKENIZER, WEIGHTS, HISTORY = "run.json", "tokenizer.json", "weights.safetensors", "history.jsonl"

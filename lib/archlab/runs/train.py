@@ -15,9 +15,9 @@ from archlab import __version__
 from archlab.errors import ArchlabError, brief, warn
 from archlab.files import runs_dir
 from archlab.leaks.trained import trained_leak
+from archlab.model import tracing
 from archlab.model.cost import count_parameters, flops_per_token
-from archlab.model.language_model import make_language_model
-from archlab.model.parts import survey
+from archlab.model.transformer import make_language_model
 from archlab.plugins import acting
 from archlab.progress import progress_bar
 from archlab.runs import store, trackers
@@ -69,7 +69,7 @@ def train(
     if settings.get("protocol") and job.repeated_text:
         warn(job.repeated_text)
     ranks = joined()
-    job = job.settled(ranks.from_all(hardware.survey(job.settings.device)))
+    job = job.settled(ranks.from_all(hardware.describe_machine(job.settings.device)))
     run = execute(job, runs_dir(), progress and ranks.first, callbacks, ranks)
     if run.problem:
         warn(f"run {run.id} {run.problem}")
@@ -92,7 +92,7 @@ def execute(
         if ended := ranks.from_first(lambda: _ended_meanwhile(folder)):
             return Run(folder.path, ended)
         if job.dependencies.digests:
-            survey.forget()
+            tracing.forget()
         tried = ranks.from_first(lambda: rehearse(job, root)) if job.code else None
         trainer = _watched(job, partial(job.trainer, ranks))
         record = _new_record(job, trainer.model, tried)
@@ -146,7 +146,7 @@ def _ended_meanwhile(folder: store.RunFolder) -> dict[str, Any] | None:
 
 
 def _new_record(job: Job, model: torch.nn.Module, tried: Rehearsal | None) -> dict[str, Any]:
-    machine = hardware.survey(job.settings.device)
+    machine = hardware.describe_machine(job.settings.device)
     return {
         "format": store.FORMAT,
         "id": job.id,

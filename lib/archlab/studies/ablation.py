@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from archlab.errors import ArchlabError
-from archlab.model.parts.slots import name_of
+from archlab.model.slots import name_of
 from archlab.runs.train import CorpusLike
 from archlab.studies import grids, lineup
 from archlab.studies.compare import compare

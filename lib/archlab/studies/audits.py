@@ -11,8 +11,8 @@ import pandas as pd
 from archlab.diagnostics.audit import LATER, LONGEST, Finding, Report, audit, movement
 from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, read_json, runs_dir, write_atomically
-from archlab.model.language_model import make_language_model
-from archlab.model.parts.survey import throwaway
+from archlab.model.tracing import throwaway
+from archlab.model.transformer import make_language_model
 from archlab.notebook import show
 from archlab.runs.numerics import digest
 from archlab.runs.run import load_run

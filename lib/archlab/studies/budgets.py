@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from archlab.model.cost import count_parameters
-from archlab.model.parts.survey import throwaway
+from archlab.model.tracing import throwaway
 from archlab.plugins import filling
 from archlab.runs.train import Job
 from archlab.studies.timing import Ratio

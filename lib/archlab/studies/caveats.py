@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 from torch import Tensor, nn
 
-from archlab.model.attention.layer import Attention
-from archlab.model.parts.survey import throwaway
-from archlab.model.parts.user_part import UserPart, user_parts
+from archlab.model.parts import PartModule, user_parts
+from archlab.model.tracing import throwaway
+from archlab.model.transformer import Attention
 from archlab.runs.train import Job
 from archlab.studies.statistics import verdict_of
 from archlab.studies.timing import Ratio
@@ -29,7 +29,7 @@ def _of_parts(job: Job) -> Iterator[str]:
         model, settings = make_model(job.corpus, job.settings), job.settings
     parts, by_adamw = user_parts(model), set(by_role(model)["other"])
     for part in parts:
-        if part.place in model.survey.loud:
+        if part.place in model.traced.loud:
             yield (
                 f"the output of {part.part.name} does not start at 0 as its control's does, which "
                 "alone can move a short run by 0.04 nats; pass zero_init=False to start both alike"
@@ -46,7 +46,7 @@ def _of_parts(job: Job) -> Iterator[str]:
         yield f"its control reads the whole sequence, and {whole.name} is not told to; ask for `mask`"
 
 
-def _unnamed_matrices(part: UserPart) -> Iterator[tuple[str, Tensor]]:
+def _unnamed_matrices(part: PartModule) -> Iterator[tuple[str, Tensor]]:
     """Bare weights as large as one of the control's, of which the user has said nothing."""
     width = part.config.d_model
     for _, module in part.theirs():

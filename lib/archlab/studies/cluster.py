@@ -92,7 +92,7 @@ class Cluster:
             if not self._workers():
                 self._await_workers("the cluster has no workers yet")
             try:
-                answers = self.client.run(hardware.survey, device, on_error="return")
+                answers = self.client.run(hardware.describe_machine, device, on_error="return")
             except Exception as error:
                 raise ArchlabError(
                     f"the workers cannot run archlab; is it installed there? ({error})"

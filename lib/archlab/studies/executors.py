@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from archlab.errors import ArchlabError, warn
-from archlab.model.parts.code import KNOWN
+from archlab.model.code import KNOWN
 from archlab.runs.train import Job, execute
 from archlab.studies.live import StoppedError, live_callbacks
 from archlab.training import hardware
@@ -34,7 +34,7 @@ _SMALL_RUN_BYTES, _SHARING_A_GPU = 1 << 30, 4
 
 class Executor(Protocol):
     def machines(self, device: str) -> list[dict[str, Any]]:
-        """A `hardware.survey` of each kind of place where a run may land."""
+        """A `hardware.describe_machine` of each kind of place where a run may land."""
 
     def at_once(self, job: Job) -> int:
         """How many runs like this one it trains at a time."""
@@ -115,7 +115,7 @@ class Local:
         self.workers = workers
 
     def machines(self, device: str) -> list[dict[str, Any]]:
-        return hardware.survey_each(device)
+        return hardware.describe_machines(device)
 
     def at_once(self, job: Job) -> int:
         return len(self.seats([job] * 1024))
@@ -183,7 +183,7 @@ class Together:
         self.ranks = ranks
 
     def machines(self, device: str) -> list[dict[str, Any]]:
-        return self.ranks.from_all(hardware.survey(device))
+        return self.ranks.from_all(hardware.describe_machine(device))
 
     def at_once(self, job: Job) -> int:
         return 1

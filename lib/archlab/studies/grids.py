@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError, unknown
-from archlab.model.parts.slots import SLOTS
+from archlab.model.slots import SLOTS
 from archlab.studies.lineup import (
     MAX_POINTS,
     SCALE,

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from archlab.errors import ArchlabError, brief
-from archlab.model.parts.slots import name_of
+from archlab.model.slots import name_of
 from archlab.variant import protocols, registry
 from archlab.variant.built_in import SIZES
 from archlab.variant.idle import MAY_BE_IDLE, idle_among, refuse_idle

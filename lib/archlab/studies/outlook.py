@@ -49,7 +49,7 @@ def expected_time(names: Sequence[str], arguments: Mapping[str, Any], gain: bool
     jobs = dict(zip(specs, read_jobs([*specs.values()], "embedded", settings), strict=True))
     if len(jobs) < 2:
         raise ArchlabError("choose a variant to compare with baseline")
-    machine = hardware.survey(jobs["baseline"].settings.device)
+    machine = hardware.describe_machine(jobs["baseline"].settings.device)
     workers = Local(arguments.get("workers")).at_once(jobs["baseline"].settled([machine]))
     seconds: float = _START_SECONDS + _AUDIT_SECONDS * len(jobs)
     for label, job in jobs.items():

@@ -13,7 +13,7 @@ from archlab.diagnostics.measures import loss_by_position
 from archlab.diagnostics.resources import TIMED_TOKENS, generation_cost
 from archlab.display.labels import AXES
 from archlab.errors import ArchlabError, unknown
-from archlab.model.parts.survey import throwaway
+from archlab.model.tracing import throwaway
 from archlab.options import Options
 from archlab.runs.run import check_length, load_run
 from archlab.runs.train import Job

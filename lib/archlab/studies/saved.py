@@ -14,7 +14,7 @@ import pandas as pd
 from archlab.diagnostics.audit import Report
 from archlab.errors import ArchlabError, brief, unknown, warn
 from archlab.files import runs_dir, user_path
-from archlab.model.parts.code import capture
+from archlab.model.code import capture
 from archlab.runs.store import RunFolder
 from archlab.studies import lineup, shelf
 from archlab.studies.adaptive import AdaptiveStudy

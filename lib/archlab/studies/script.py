@@ -21,8 +21,7 @@ import numpy as np
 from torch import Tensor
 
 from archlab.files import visible
-from archlab.model.parts.bytecode import nested_code
-from archlab.model.parts.fingerprint import is_installed
+from archlab.model.fingerprint import is_installed, nested_code
 from archlab.variant import registry
 from archlab.variant.built_in import VARIANTS
 from archlab.variant.part_files import part_in_file

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, read_json, runs_dir, torchrun_rank, write_atomically
-from archlab.model.parts.slots import name_of
+from archlab.model.slots import name_of
 from archlab.studies.plan import Plan, job_record
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from archlab.data.corpus import Corpus, DataConfig
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
-from archlab.model.parts.slots import name_of
+from archlab.model.slots import name_of
 from archlab.options import Options
 from archlab.progress import progress_bar
 from archlab.runs.run import IN_TRAINING, Run, score_name

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from archlab.files import json_hash, read_json, runs_dir, write_atomically
-from archlab.model.parts.survey import throwaway
+from archlab.model.tracing import throwaway
 from archlab.runs.train import Job
 from archlab.training import hardware
 
@@ -41,7 +41,9 @@ class Ratio(NamedTuple):
 
 def _times(jobs: Mapping[str, Job], timed: int) -> np.ndarray:
     """[timed, jobs] seconds. The jobs take turns, so that all meet the same machine."""
-    machine = hardware.survey("cpu" if all(job.settings.device == "cpu" for job in jobs.values()) else "auto")
+    machine = hardware.describe_machine(
+        "cpu" if all(job.settings.device == "cpu" for job in jobs.values()) else "auto"
+    )
     here = [job.but(diagnostics_every=None, eval_every=None, patience=None) for job in jobs.values()]
     here = [job.but(steps=_WARM_UP + timed).settled([machine]) for job in here]
     needed = sum(job.memory_needed for job in here)

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from archlab.errors import warn
-from archlab.model.parts.slots import name_of
+from archlab.model.slots import name_of
 from archlab.runs.train import Job
 from archlab.studies.seeds import TUNING_SEED
 from archlab.studies.sweeps import Sweeper

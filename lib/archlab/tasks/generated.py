@@ -10,7 +10,7 @@ from torch import Tensor
 
 from archlab.data.sources import SPLITS
 from archlab.errors import unknown
-from archlab.model.modes import evaluating
+from archlab.model.copying import evaluating
 from archlab.seeding import stream
 from archlab.tasks.symbols import copying_examples, recall_examples, sorting_examples
 from archlab.training.config import IGNORED, TrainingConfig

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError, warn
-from archlab.model.modes import evaluating
+from archlab.model.copying import evaluating
 from archlab.seeding import stream
 from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.fast import computing

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from archlab.data import tokenizers
 from archlab.files import json_hash
+from archlab.model import code
 from archlab.model.base_config import Part
-from archlab.model.parts import code
-from archlab.model.parts.slots import named_arguments
-from archlab.model.parts.survey import is_throwaway
+from archlab.model.slots import named_arguments
+from archlab.model.tracing import is_throwaway
 from archlab.seeding import seeded
 from archlab.tasks.generated import GeneratedTask
 from archlab.training.config import IGNORED, TrainingConfig

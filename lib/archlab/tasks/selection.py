@@ -4,7 +4,7 @@ from typing import Any
 
 from archlab.data.corpus import Corpus, DataConfig, cached_corpus, load_corpus
 from archlab.errors import ArchlabError
-from archlab.model.language_model import make_language_model
+from archlab.model.transformer import make_language_model
 from archlab.tasks.generated import CopyingTask, RecallTask, SortingTask
 from archlab.tasks.language import LanguageTask
 from archlab.tasks.own import OwnData, OwnTask

@@ -1,12 +1,14 @@
 """What this machine can do: device, precision, matrix library and memory."""
 
 import ctypes
+import math
+import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import psutil
@@ -15,7 +17,6 @@ import torch
 from archlab.errors import ArchlabError
 from archlab.model.base_config import BaseConfig
 from archlab.training.config import TrainingConfig
-from archlab.training.limits import memory_limits
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
@@ -58,7 +59,7 @@ def prefers_onednn() -> bool:
     return amd and bool(_cpu().get("avx512_f")) and torch.backends.mkldnn.is_available()
 
 
-def survey(device_name: str = "auto") -> dict[str, Any]:
+def describe_machine(device_name: str = "auto") -> dict[str, Any]:
     """This machine as plain data: recorded with a run, and asked of each worker of a cluster."""
     device = pick_device(device_name)
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu().get("cpu_name")
@@ -71,11 +72,13 @@ def survey(device_name: str = "auto") -> dict[str, Any]:
     }
 
 
-def survey_each(device_name: str = "auto") -> list[dict[str, Any]]:
+def describe_machines(device_name: str = "auto") -> list[dict[str, Any]]:
     """Of every device on which a worker of this machine may land: its GPUs need not be alike."""
     if str(pick_device(device_name)) != "cuda":
-        return [survey(device_name)]
-    return [survey(f"cuda:{index}") | {"device": "cuda"} for index in range(torch.cuda.device_count())]
+        return [describe_machine(device_name)]
+    return [
+        describe_machine(f"cuda:{index}") | {"device": "cuda"} for index in range(torch.cuda.device_count())
+    ]
 
 
 @contextmanager
@@ -177,3 +180,24 @@ def within_memory(needed: int, device: torch.device) -> Iterator[None]:
 def is_out_of_memory(error: BaseException) -> bool:
     said = re.search("out of memory|allocate memory|not enough memory|bad_alloc", str(error))
     return isinstance(error, MemoryError) or bool(said)
+
+
+# For each version of Linux's control groups: how /proc names it, where it is mounted, and its limit's file.
+_GROUPS = (("", "sys/fs/cgroup", "memory.max"), ("memory", "sys/fs/cgroup/memory", "memory.limit_in_bytes"))
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """In bytes. All of them hold at once."""
+    lines = []
+    with suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    groups = {name: line.split(":", 2)[2] for line in lines for name in line.split(":")[1].split(",")}
+    for name, mount, file in _GROUPS:
+        own = PurePosixPath(groups.get(name, "").lstrip("/"))
+        for group in (own, *own.parents):  # Slurm limits the job, a few levels above each of its tasks
+            with suppress(OSError, ValueError):
+                yield int((root / mount / group / file).read_text())
+    for names in (["SLURM_MEM_PER_NODE"], ["SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"]):
+        with suppress(KeyError, ValueError):
+            if mib := math.prod(int(os.environ[name]) for name in names):  # 0 asks for the whole node
+                yield mib << 20

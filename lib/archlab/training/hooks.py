@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from archlab.model.parts import code
-from archlab.model.parts.blame import PartError, blamed, fault, line_of
-from archlab.model.parts.slots import asked, construct, name_of
-from archlab.model.parts.survey import is_throwaway
+from archlab.model import code
+from archlab.model.blame import PartError, blamed, fault, line_of
+from archlab.model.slots import asked, construct, name_of
+from archlab.model.tracing import is_throwaway
 from archlab.plugins import provided
 from archlab.seeding import seeded
 from archlab.training.config import TrainingConfig

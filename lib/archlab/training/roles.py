@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError, unknown
-from archlab.model.block import Block
-from archlab.model.parts.start import matrices
-from archlab.model.parts.user_part import UserPart, user_parts
+from archlab.model.parts import PartModule, user_parts
+from archlab.model.start import matrices
+from archlab.model.transformer import Block
 from archlab.training.config import TrainingConfig
 
 # Muon trains the first two. `other` is any further tensor of two or more dimensions, such as an untied head.
@@ -52,7 +52,7 @@ def _declared(module: nn.Module, by_user: bool) -> Iterator[tuple[Tensor, str]]:
         yield from _named(module, roles, "parameter_roles")
 
 
-def _hidden(part: UserPart) -> Iterator[Tensor]:
+def _hidden(part: PartModule) -> Iterator[Tensor]:
     """The matrices of a part's linear layers, but for any that give logits."""
     for name, weight in matrices(part.theirs()).items():
         guesses = part.part.slot == "loss" and len(weight) == part.vocab_size
@@ -60,7 +60,7 @@ def _hidden(part: UserPart) -> Iterator[Tensor]:
             yield weight
 
 
-def _chosen(part: UserPart) -> Iterator[tuple[Tensor, str]]:
+def _chosen(part: PartModule) -> Iterator[tuple[Tensor, str]]:
     chosen = dict(getattr(part.own, "optimizers", {}))
     if stray := [name for name in chosen.values() if name not in _OPTIMIZERS]:
         raise unknown("optimizer", stray[0], _OPTIMIZERS)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from archlab.model.modes import evaluating, fresh_copies, private_copy
-from archlab.model.parts.copying import uncompiled
+from archlab.model.copying import evaluating, fresh_copies, private_copy, uncompiled
 from archlab.seeding import seeded, stream_seed
 
 _SAMPLED = (1, 8, 64)  # of the batches of each shape

@@ -12,8 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from archlab.errors import ArchlabError
-from archlab.model.parts.bytecode import nested_code, outline
-from archlab.model.parts.fingerprint import Fingerprint
+from archlab.model.fingerprint import Fingerprint, nested_code, outline
 
 HELD: dict[str, list[Any]] = defaultdict(list)  # all that each name's parts have ever reached
 _FIRST_SEEN: dict[tuple[int, str], tuple[Any, bytes]] = {}  # a file's source, by its import and a fingerprint

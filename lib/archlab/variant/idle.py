@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from archlab.errors import ArchlabError
 from archlab.model.config import ModelConfig
-from archlab.model.language_model import make_language_model
-from archlab.model.parts.slots import NETWORK_SLOTS, SLOTS, name_of, positional, unset_arguments
-from archlab.model.parts.survey import throwaway
+from archlab.model.slots import NETWORK_SLOTS, SLOTS, name_of, positional, unset_arguments
+from archlab.model.tracing import throwaway
+from archlab.model.transformer import make_language_model
 from archlab.plugins import ideas
 from archlab.seeding import seeded
 from archlab.tasks.parsing.network import Parser

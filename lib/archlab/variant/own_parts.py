@@ -12,11 +12,11 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from archlab.errors import ArchlabError
+from archlab.model.blame import fault, line_of
 from archlab.model.config import ModelConfig
-from archlab.model.parts.blame import fault, line_of
-from archlab.model.parts.fingerprint import Fingerprint
-from archlab.model.parts.reusable import Attention
-from archlab.model.parts.slots import (
+from archlab.model.fingerprint import Fingerprint
+from archlab.model.reusable import Attention
+from archlab.model.slots import (
     SLOTS,
     asked,
     name_of,

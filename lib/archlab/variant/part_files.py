@@ -12,7 +12,7 @@ from typing import Any
 from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, unknown
 from archlab.files import file_hash, user_path
-from archlab.model.parts.fingerprint import is_installed
+from archlab.model.fingerprint import is_installed
 from archlab.variant.watching import Watch
 
 _LONGEST = 1 << 24

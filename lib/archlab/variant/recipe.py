@@ -6,8 +6,8 @@ from typing import Any
 
 from archlab.errors import ArchlabError, brief, unknown
 from archlab.model.base_config import BY_LAYER
-from archlab.model.parts.code import capture
-from archlab.model.parts.slots import SLOTS, name_of, underlying
+from archlab.model.code import capture
+from archlab.model.slots import SLOTS, name_of, underlying
 from archlab.variant import own_parts
 from archlab.variant.baselines import FOR_MIXERS
 from archlab.variant.built_in import VARIANTS

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from archlab.errors import ArchlabError, unknown
-from archlab.model.parts.code import capture
-from archlab.model.parts.slots import SLOTS
+from archlab.model.code import capture
+from archlab.model.slots import SLOTS
 from archlab.plugins import find, ideas
 from archlab.variant.built_in import TWINS, VARIANTS
 from archlab.variant.edits import refuse_outdated

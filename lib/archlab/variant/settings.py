@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError, unknown
 from archlab.model.config import ModelConfig
-from archlab.model.parts.slots import SLOTS
+from archlab.model.slots import SLOTS
 from archlab.plugins import ideas, with_ideas
 from archlab.training.config import READ_AHEAD, TrainingConfig
 from archlab.variant import own_parts, protocols, registry

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from archlab.errors import ArchlabError
-from archlab.model.parts.slots import SLOTS, name_of, parameters, positional
+from archlab.model.slots import SLOTS, name_of, parameters, positional
 from archlab.variant.own_parts import option_names
 from archlab.variant.recipe import Recipe
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from archlab.files import file_hash
-from archlab.model.parts.blame import is_users
+from archlab.model.blame import is_users
 
 T = TypeVar("T")
 # What these read is code or a cache, and no input: imports, the lines of a warning, compiled kernels, fonts.

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from archlab.ideas.curvature import CurvatureConfig, CurvatureStart
 from archlab.ideas.curvature.fast import CurvedAttention, Layout
 from archlab.ideas.curvature.geodesic import distances, pattern, place
-from archlab.model.attention.masks import Mask
-from archlab.model.attention.softmax import SoftmaxKernel
-from archlab.model.attention.watch import sampled_calls
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import SoftmaxKernel
+from archlab.model.watch import sampled_calls
 from archlab.training.fast.shortcut import is_ordinary
 
 _NEARLY_FLAT = 1e-3  # under this |κ|, the fast form's gradient for κ would be lost in rounding

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.ideas.depth_as_time import DepthConfig
-from archlab.model.norms import EPS
+from archlab.model.transformer import EPS
 
 _WAVES, _CODE = 32, 64  # S and E
 _EMBEDDING = 2 * _WAVES + 1

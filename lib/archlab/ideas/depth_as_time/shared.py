@@ -14,10 +14,8 @@ from torch.func import functional_call
 
 from archlab.ideas.depth_as_time import DepthConfig
 from archlab.ideas.depth_as_time.generators import Gates, GivenNorm, Offsets, time_embedding
-from archlab.model.attention.masks import Mask
-from archlab.model.block import make_block
-from archlab.model.cache import Cache, TokenSubset
-from archlab.model.stack import make_passes
+from archlab.model.forward_pass import Cache, Mask, TokenSubset
+from archlab.model.transformer import make_block, make_passes
 
 Weights = dict[str, Tensor]
 _NORMS = ("attention_norm", "feed_forward_norm")

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
 from archlab.ideas.depth_as_time import DepthConfig
-from archlab.model.attention.masks import Mask
-from archlab.model.cache import Cache, TokenSubset, unwrap
+from archlab.model.forward_pass import Cache, Mask, TokenSubset, unwrap
 
 _CHUNK = 32
 _FORGOTTEN = -60.0  # exp of less than this would soon be denormal, which some processors are slow at

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from archlab.errors import ArchlabError
 from archlab.ideas.favor import FavorConfig, FeatureKind
 from archlab.ideas.favor.features import Features, draw_directions, features
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from archlab.options import Options
 from archlab.seeding import stream
 

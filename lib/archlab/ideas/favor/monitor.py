@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archlab.ideas.favor.kernel import FavorKernel
-from archlab.model.attention.masks import Mask
-from archlab.model.attention.softmax import SoftmaxKernel
-from archlab.model.attention.watch import sampled_calls
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import SoftmaxKernel
+from archlab.model.watch import sampled_calls
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archlab.ideas.feedback.rule import Blockwise
 from archlab.seeding import seeded
-from archlab.training.rules import Batch
+from archlab.training.loop import Batch
 
 
 def gradient_quality(model: Any, rule: Blockwise, batch: Batch) -> dict[str, float]:

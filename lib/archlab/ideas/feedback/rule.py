@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from archlab.ideas.feedback import FeedbackTraining
 from archlab.ideas.feedback.matrices import Feedback
-from archlab.model.attention.masks import Mask
-from archlab.model.head_loss import linear_cross_entropy
-from archlab.model.network import auxiliary_losses
-from archlab.model.parts.user_part import user_parts
+from archlab.model.forward_pass import Mask
+from archlab.model.parts import user_parts
+from archlab.model.transformer import auxiliary_losses, linear_cross_entropy
 from archlab.seeding import replay_point
-from archlab.training.rules import Batch, Rule
+from archlab.training.loop import Batch, Rule
 
 # Under pure feedback: each linear layer of a block, and the module at whose output its error arrives.
 _LINEAR = {

@@ -10,7 +10,7 @@ from archlab.errors import ArchlabError
 from archlab.ideas.linear_attention import LinearConfig
 from archlab.ideas.linear_attention.delta import chunked_delta
 from archlab.ideas.linear_attention.taylor import chunked_taylor
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 
 _SEGMENT = {"cpu": 2048}  # positions handled at once: on a CPU, few enough to stay in cache
 _LONG_SEGMENT = 16384

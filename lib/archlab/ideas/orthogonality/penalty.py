@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from archlab.ideas.orthogonality import OrthogonalityTraining
-from archlab.model.attention.layer import Attention
+from archlab.model.transformer import Attention
 
 
 def violations(model: nn.Module) -> Tensor:

@@ -10,10 +10,9 @@ from archlab.errors import ArchlabError
 from archlab.ideas.poh.refinement import Refinement
 from archlab.ideas.poh.routing import HeadRouter, make_router
 from archlab.ideas.poh.trace import traced
-from archlab.model.attention.masks import Mask
-from archlab.model.block import Block
-from archlab.model.cache import Cache, TokenSubset
 from archlab.model.config import ModelConfig
+from archlab.model.forward_pass import Cache, Mask, TokenSubset
+from archlab.model.transformer import Block
 from archlab.options import Options, explained
 
 _HIDING = -1e4  # an additive mask at or under this hides a key

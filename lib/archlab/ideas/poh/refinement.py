@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.ideas.poh import RoutingConfig
-from archlab.model.attention.masks import Mask
-from archlab.model.cache import Cache, TokenSubset
-from archlab.model.norms import EPS
+from archlab.model.forward_pass import Cache, Mask, TokenSubset
+from archlab.model.transformer import EPS
 
 Pass = Callable[[Tensor, Mask, Cache | TokenSubset | None], Tensor]
 # After each pass: what the output would be if that were the last, and which tokens [B, T] have halted.

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from archlab.ideas.poh.refinement import Refinement
 from archlab.ideas.poh.routing import HeadRouter
-from archlab.model.attention.watch import LONGEST_SAMPLE, kernel_calls
-from archlab.model.modes import evaluating
+from archlab.model.copying import evaluating
+from archlab.model.watch import LONGEST_SAMPLE, kernel_calls
 
 
 @contextmanager

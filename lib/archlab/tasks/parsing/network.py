@@ -6,13 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.model.attention.masks import Mask
 from archlab.model.base_config import BaseConfig
-from archlab.model.network import Network
-from archlab.model.norms import make_final_norm
-from archlab.model.parts.adapters import user_positions
+from archlab.model.forward_pass import Mask
+from archlab.model.parts import user_positions
 from archlab.model.positions import matched_sinusoids
-from archlab.model.stack import make_stack
+from archlab.model.transformer import Network, make_final_norm, make_stack
 from archlab.tasks.parsing.recurrent import Recurrent
 
 PADDING = -1

@@ -5,9 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from archlab.model.attention.masks import Mask
 from archlab.model.base_config import BaseConfig
-from archlab.model.norms import make_norm
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import make_norm
 
 
 class RecurrentBlock(nn.Module):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archlab.model.modes import evaluating
+from archlab.model.copying import evaluating
 from archlab.seeding import stream
 from archlab.tasks.parsing.lexicon import Lexicon, Trees, relation
 from archlab.tasks.parsing.network import PADDING, Parser

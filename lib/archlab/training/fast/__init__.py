@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
-from archlab.model.checkpoints import checkpoint_region, is_reentrant
-from archlab.model.head_loss import linear_cross_entropy
+from archlab.model.forward_pass import checkpoint_region, is_reentrant
+from archlab.model.transformer import linear_cross_entropy
 from archlab.training.fast import attention, linear, loss, norm
 from archlab.training.fast.shortcut import is_ordinary
 from archlab.training.hardware import true_fp32

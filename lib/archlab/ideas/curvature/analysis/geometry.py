@@ -6,9 +6,9 @@ from torch import Tensor
 
 from archlab.errors import ArchlabError
 from archlab.ideas.curvature.kernel import GeometricKernel
-from archlab.model.attention.watch import kernel_calls
-from archlab.model.language_model import LanguageModel
-from archlab.model.modes import evaluating, private_copy
+from archlab.model.copying import evaluating, private_copy
+from archlab.model.transformer import LanguageModel
+from archlab.model.watch import kernel_calls
 
 KINDS = ["hyperbolic", "Euclidean", "spherical"]
 FLAT_WITHIN = 0.1  # the published boundary, in κ

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import shortest_path
 from torch import Tensor, nn
 
 from archlab.ideas.curvature.kernel import GeometricKernel
-from archlab.model.attention.masks import Mask
+from archlab.model.forward_pass import Mask
 from archlab.seeding import stream
 from archlab.training.hardware import threads
 from archlab.training.loop import Trainer

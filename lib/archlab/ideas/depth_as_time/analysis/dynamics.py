@@ -10,9 +10,9 @@ from torch import Tensor
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.ideas.depth_as_time.shared import Shared
-from archlab.model.attention.masks import Mask
-from archlab.model.language_model import LanguageModel
-from archlab.model.modes import private_copy
+from archlab.model.copying import private_copy
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import LanguageModel
 from archlab.runs.run import Run
 from archlab.tasks.language import LanguageTask
 from archlab.training import hardware
@@ -111,7 +111,7 @@ def loss_by_steps(
     """DataFrame[n_steps, stage, loss] on validation text: as trained, and fine-tuned at a tenth of lr."""
     changes = {"steps": tuning_steps, "lr": run.settings["lr"] / 10, "seed": run.settings["seed"] + 1}
     changes |= {"diagnostics_every": None, "eval_every": None, "patience": None, "precision": "auto"}
-    machine = hardware.survey("cpu" if run.settings["device"] == "cpu" else "auto")
+    machine = hardware.describe_machine("cpu" if run.settings["device"] == "cpu" else "auto")
     settings = hardware.settle(Settings.read(run.read_settings().model_dump() | changes), [machine])
     task, rows = LanguageTask(corpus, settings), []
     for count in counts:

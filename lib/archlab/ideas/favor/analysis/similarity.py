@@ -10,10 +10,10 @@ from torch import Tensor
 from archlab.ideas.favor import FeatureKind
 from archlab.ideas.favor.kernel import FavorKernel
 from archlab.ideas.favor.monitor import fidelity
-from archlab.model.attention.masks import Mask
-from archlab.model.attention.watch import kernel_calls
-from archlab.model.language_model import LanguageModel
-from archlab.model.modes import evaluating
+from archlab.model.copying import evaluating
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import LanguageModel
+from archlab.model.watch import kernel_calls
 from archlab.seeding import stream
 
 

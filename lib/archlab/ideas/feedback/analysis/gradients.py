@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from archlab.model.language_model import LanguageModel
-from archlab.model.modes import private_copy
-from archlab.training.rules import make_rule
+from archlab.model.copying import private_copy
+from archlab.model.transformer import LanguageModel
+from archlab.training.loop import make_rule
 from archlab.variant.settings import Settings
 
 

@@ -11,8 +11,8 @@ from archlab.errors import ArchlabError
 from archlab.ideas.poh.routing import HeadRouter
 from archlab.ideas.poh.trace import routes
 from archlab.model.config import ModelConfig
-from archlab.model.language_model import LanguageModel
-from archlab.model.modes import private_copy
+from archlab.model.copying import private_copy
+from archlab.model.transformer import LanguageModel
 from archlab.training.fast import computing
 
 

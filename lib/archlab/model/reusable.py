@@ -7,26 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
-from archlab.model import block
-from archlab.model.attention import layer
-from archlab.model.attention.masks import Mask
+from archlab.model import transformer
 from archlab.model.base_config import BaseConfig
-from archlab.model.checkpoints import Replay
 from archlab.model.config import ModelConfig
-from archlab.model.parts.site import current_site, site_for
+from archlab.model.forward_pass import Mask, Replay
+from archlab.model.parts import build_for, current_build
 
 
 def _recipe(**sizes: Any) -> BaseConfig:
-    site = current_site()
-    return (site.config if site else ModelConfig.read({})).model_copy(update=sizes)
+    build = current_build()
+    return (build.config if build else ModelConfig.read({})).model_copy(update=sizes)
 
 
-class Attention(layer.Attention):
+class Attention(transformer.Attention):
     """The baseline's attention: `forward(x)` is `self.out(self.attend(*self.heads(x)))`."""
 
     def __init__(self, d_model: int, n_heads: int) -> None:
         super().__init__(config := _recipe(d_model=d_model, n_heads=n_heads))
-        self._pass = site_for(config).forward_pass
+        self._pass = build_for(config).forward_pass
         self._replay = Replay(self._pass)
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -54,7 +52,7 @@ class Attention(layer.Attention):
         return self.out(self.attend(q, k, v, mask))
 
 
-class FeedForward(block.FeedForward):
+class FeedForward(transformer.FeedForward):
     """The baseline's feed-forward: `forward(x)` is `self.out(self.activation(self.up(x)))`."""
 
     def __init__(self, d_model: int, d_ff: int) -> None:

@@ -13,15 +13,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import CheckpointFunction
 
 from archlab.errors import ArchlabError
-from archlab.model.parts.code import changed
-from archlab.model.parts.copying import uncompiled
-from archlab.model.parts.site import Survey
-from archlab.model.parts.user_part import UserPart, user_parts
+from archlab.model.code import changed
+from archlab.model.copying import uncompiled
+from archlab.model.parts import PartModule, Traced, user_parts
 from archlab.seeding import seeded
 
 BRANCHES = ("mixer", "feed_forward", "block", "model")  # the slots that hold output projections
-_throwaway, _surveying = ContextVar("throwaway", default=False), ContextVar("surveying", default=False)
-_surveys: dict[str, Survey] = {}
+_throwaway, _tracing = ContextVar("throwaway", default=False), ContextVar("tracing", default=False)
+_known: dict[str, Traced] = {}
 
 
 @contextmanager
@@ -44,26 +43,26 @@ def is_throwaway() -> bool:
 
 def forget() -> None:
     """A file that a part reads may have changed its layers."""
-    _surveys.clear()
+    _known.clear()
 
 
-def surveyed(key: str, make: Callable[[], Any]) -> Survey:
+def traced(key: str, make: Callable[[], Any]) -> Traced:
     """Of the network that `make` builds, once for each `key`."""
-    if _surveying.get():
-        return Survey()
-    if key not in _surveys:
-        with throwaway(), _switched_on(_surveying), torch.inference_mode(False), torch.enable_grad():
+    if _tracing.get():
+        return Traced()
+    if key not in _known:
+        with throwaway(), _switched_on(_tracing), torch.inference_mode(False), torch.enable_grad():
             try:
-                _surveys[key] = _survey(make(), torch.device("cpu"))
+                _known[key] = _trace(make(), torch.device("cpu"))
             except ArchlabError:  # the part may run only on an accelerator
                 if not (device := torch.accelerator.current_accelerator(check_available=True)):
                     raise
-                _surveys[key] = _survey(make(), device)
-    return _surveys[key]
+                _known[key] = _trace(make(), device)
+    return _known[key]
 
 
-def _survey(model: Any, device: torch.device) -> Survey:
-    found, parts = Survey(changes_code=changed(model.code)), user_parts(model)
+def _trace(model: Any, device: torch.device) -> Traced:
+    found, parts = Traced(changes_code=changed(model.code)), user_parts(model)
     lazy = [(part, *named) for part in parts for named in part.theirs() if _is_lazy(named[1])]
     branches = [
         x for x in parts if x.part.slot == "model" or (x.part.slot in BRANCHES and x.config.zero_init)
@@ -71,7 +70,7 @@ def _survey(model: Any, device: torch.device) -> Survey:
     if not lazy and not branches:
         return found
 
-    def note_input(part: UserPart, name: str, _: nn.Module, given: Any, named: Any) -> None:
+    def note_input(part: PartModule, name: str, _: nn.Module, given: Any, named: Any) -> None:
         inputs = torch.utils._pytree.tree_map_only(Tensor, lambda x: x.detach().cpu(), (given, named))
         found.lazy_inputs.setdefault(part.place, {}).setdefault(name, inputs)
 
@@ -104,14 +103,14 @@ def _is_lazy(module: nn.Module) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 
-def _calls(model: Any, parts: list[UserPart], device: torch.device) -> dict[Any, tuple[Tensor, Tensor]]:
+def _calls(model: Any, parts: list[PartModule], device: torch.device) -> dict[Any, tuple[Tensor, Tensor]]:
     """Each part's first input and output in one pass of training, on random tokens."""
     calls: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def note(part: nn.Module, given: Any, output: Tensor) -> None:
         calls.setdefault(part, (given[0], output))
 
-    with ExitStack() as hooks, seeded("survey", device=device, libraries=True), uncompiled():
+    with ExitStack() as hooks, seeded("traced", device=device, libraries=True), uncompiled():
         # A reentrant checkpoint would hide its layers from the graph, as compiling does.
         hooks.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *given: run(*given)))
         for part in parts:
@@ -121,7 +120,7 @@ def _calls(model: Any, parts: list[UserPart], device: torch.device) -> dict[Any,
     return calls
 
 
-def _last_layers(part: UserPart, output: Tensor, found: Survey) -> dict[str, nn.Linear]:
+def _last_layers(part: PartModule, output: Tensor, found: Traced) -> dict[str, nn.Linear]:
     """The linear layers that reach the output through no other matrix, but for a whole model's head."""
     linear = {x.weight: (name, x) for name, x in part.theirs() if isinstance(x, nn.Linear)}
     last: dict[str, nn.Linear] = {}
@@ -155,7 +154,7 @@ def _matrix_behind(node: Any) -> Tensor | None:
     return weight if weight is not None and weight.squeeze().ndim > 1 else None
 
 
-def _with_siblings(part: UserPart, names: set[str]) -> set[str]:
+def _with_siblings(part: PartModule, names: set[str]) -> set[str]:
     """With the same layer of any expert in a list that these tokens did not happen to reach."""
     modules, found = dict(part.theirs()), set(names)
     for name in names:

@@ -15,8 +15,8 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -24,9 +24,11 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from archlab.errors import ArchlabError
-from archlab.model.parts.fingerprint import compiled_from, is_cached_function, is_installed
+from archlab.model.fingerprint import compiled_from, is_cached_function, is_installed
+from archlab.seeding import seeded, stream
 
 T = TypeVar("T")
 _REGISTRY = threading.Lock()  # cloudpickle has one list of the modules that it writes out
@@ -193,3 +195,45 @@ def copier(model: T) -> Callable[[], T]:
 def uncompiled() -> AbstractContextManager[Any]:
     """Inside, what `torch.compile` wrapped runs as it was written. Each copy would be compiled afresh."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, then the mode that the model was in.
+
+    A layer with a `while_evaluating()` context may keep what it would otherwise work out on every call.
+    """
+    layers: list[Any] = list(model.modules())
+    with ExitStack() as stack:
+        stack.callback(model.train, model.training)
+        model.eval()
+        for layer in layers:
+            if hasattr(type(layer), "while_evaluating"):
+                stack.enter_context(layer.while_evaluating())
+        yield
+
+
+def private_copy(model: M) -> M:
+    return copier(model)()
+
+
+def fresh_copies(model: M) -> Callable[[], M]:
+    """A function that gives the model as it is now, again and again, whatever a call did to the last one."""
+    if getattr(model, "code", None):
+        return copier(model)
+    only = private_copy(model)  # archlab's own layers keep nothing from a call
+    return lambda: only
+
+
+@torch.no_grad()
+def behave_alike(model: Any, stored: Any) -> bool:
+    """Whether they have the same weights, and the same outputs, which a hook or a switch would change."""
+    shape = 2, stored.config.max_seq_len, *stored.token_shape
+    ids, found = torch.randint(stored.vocab_size, shape, generator=stream("alike")), []
+    for one in (private_copy(model).cpu().eval(), stored):
+        with seeded("alike", libraries=True):
+            found.append([x for x in tree_leaves((one.state_dict(), one(ids))) if isinstance(x, Tensor)])
+    return len(found[0]) == len(found[1]) and all(map(torch.equal, *found))

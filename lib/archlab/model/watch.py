@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archlab.model.attention.layer import Attention
-from archlab.model.attention.masks import Mask
-from archlab.model.modes import evaluating
+from archlab.model.copying import evaluating
+from archlab.model.forward_pass import Mask
+from archlab.model.transformer import Attention
 
 LONGEST_SAMPLE = 256  # tokens of a row, or measuring would make linear attention quadratic
 _WRITTEN_WEIGHTS = 1 << 16  # written-out attention weights of one layer, which limits the rows used

@@ -8,9 +8,9 @@ from typing import Any
 
 from archlab.errors import ArchlabError
 from archlab.model.base_config import Part
-from archlab.model.parts.copying import pickled
-from archlab.model.parts.fingerprint import Fingerprint
-from archlab.model.parts.slots import name_of, underlying
+from archlab.model.copying import pickled
+from archlab.model.fingerprint import Fingerprint
+from archlab.model.slots import name_of, underlying
 
 
 def changed(code: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from archlab.errors import ArchlabError
-from archlab.model.parts.fingerprint import is_installed
+from archlab.model.fingerprint import is_installed
 
 
 class PartError(ArchlabError):
