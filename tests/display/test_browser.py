@@ -105,7 +105,7 @@ CONTROLS = {
     "01_architecture": ["layer", "d_model", "positions"],
     "02_gradient_quality": ["rule", "layer", "step", "λ"],
     "03_attention_similarity": ["features", "scale", "variant", "layer", "head"],
-    "04_geometry_analysis": ["κ", "query_length", "start", "step"],
+    "04_geometry_analysis": ["κ", "query_length", "start", "progress", "results"],
     "05_statistical_validation": ["seeds", "margin", "level"],
     "06_routing_and_refinement": ["k", "temperature", "iterations", "mode", "penalty", "sentence", "words"],
     "07_depth_as_time": ["gate", "t"],

@@ -13,7 +13,7 @@ from archlab.chapters.your_own_variant import EXAMPLE
 from archlab.variant.built_in import PARSERS
 from archlab.variant.protocols import PROTOCOLS
 from archlab.variant.settings import Settings
-from archlab.workbook.runner import run_notebooks
+from archlab.workbook.runner import read_profile, run_notebooks
 from helpers import ROOT
 
 EIGHT = "notebooks/08_your_own_variant.ipynb"
@@ -116,9 +116,8 @@ def stated_size(scale):
 def planned_sizes(plan):
     """Each whole size at which a plan trains, with the defaults that it leaves unsaid."""
     usual = {name: Settings.model_fields[name].default for name in STATED if name != "corpus"}
-    corpora = plan["corpus"] if isinstance(plan["corpus"], list) else [plan["corpus"]]
-    main = usual | {name: plan[name] for name in ("tokenizer", "steps") if name in plan} | plan["size"]
-    for corpus in corpora:
+    main = usual | plan["settings"]
+    for corpus in plan.get("corpora") or [main["corpus"]]:
         yield main | {"corpus": corpus}
         yield from (main | {"corpus": corpus} | plan[x] for x in ("lenses", "rival_size") if x in plan)
     yield usual | {"corpus": PROTOCOLS["standard"].corpus} | PROTOCOLS["standard"].settings
@@ -145,7 +144,7 @@ def mismatches(folder, plan):
             trained = "d_model" in stated and stated.keys() & {"corpus", "steps"}
             if trained and not any(stated.items() <= size.items() for size in sizes):
                 yield name
-        counts = ["sorting_seeds"] if scale.startswith("sorting") else ["seeds", "few_seeds"]
+        counts = ["sorting_seeds"] if scale.startswith("sorting") else ["study_seeds", "few_seeds"]
         if (fresh := re.search(r"(\d+) fresh seeds", scale)) and int(fresh[1]) not in map(plan.get, counts):
             yield name
     for key in SEEDED.keys() & plan.keys():
@@ -162,8 +161,14 @@ def mismatches(folder, plan):
 
 
 def plan_of(folder):
+    path = ROOT / "notebooks" / f"{folder.name}.ipynb"
+    if "archlab.chapters" not in path.read_text("utf-8"):
+        return read_profile(path, "reference")
     module = import_module(f"archlab.chapters.{folder.name[3:]}")
-    return getattr(module, folder.name[3:].title().replace("_", "")).PLANS["reference"]
+    plan = getattr(module, folder.name[3:].title().replace("_", "")).PLANS["reference"]
+    settings = plan["size"] | {name: plan[name] for name in ("corpus", "tokenizer", "steps")}
+    corpora = plan["corpus"] if isinstance(plan["corpus"], list) else None
+    return plan | {"settings": settings, "corpora": corpora, "study_seeds": plan["seeds"]}
 
 
 FOLDERS = sorted(ROOT.glob("figures/reference/0[2-8]_*"))
@@ -173,7 +178,8 @@ FOLDERS = sorted(ROOT.glob("figures/reference/0[2-8]_*"))
 def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
     plan = plan_of(folder)
     assert not [*mismatches(folder, plan)]
-    changes = [{"steps": 301}, {"corpus": "other"}, {"size": plan["size"] | {"n_layers": 7}}, {"seeds": 6}]
+    changes = [{"settings": plan["settings"] | other} for other in ({"steps": 301}, {"n_layers": 7})]
+    changes += [{"corpora": ["other"]}, {"study_seeds": 6}]
     if "source" in plan:
         changes += [{"source": plan["source"] | {"batch_size": 5}}]
     changes += [{key: 19} for key in plan if key in (*SEEDED, "penalty_seeds", "longer")]

@@ -2,25 +2,20 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from pkgutil import resolve_name
 from typing import Any
 
 import pandas as pd
 
 from archlab.bench.measuring import Scale
-from archlab.chapters.architecture import Architecture
-from archlab.chapters.attention_similarity import AttentionSimilarity
-from archlab.chapters.depth_as_time import DepthAsTime
-from archlab.chapters.geometry_analysis import GeometryAnalysis
-from archlab.chapters.gradient_quality import GradientQuality
-from archlab.chapters.routing_and_refinement import RoutingAndRefinement
-from archlab.chapters.statistical_validation import StatisticalValidation
-from archlab.chapters.your_own_variant import YourOwnVariant
+from archlab.files import packaged_workbook
 from archlab.ideas.known.analysis.results import RESULTS
 from archlab.model.cost import count_parameters
 from archlab.progress import progress_bar
 from archlab.runs.train import Job
 from archlab.training import hardware
 from archlab.variant.built_in import FAMILIES, TWINS
+from archlab.workbook.runner import read_profile
 
 _STEPS = 3
 Planned = tuple[str, str, dict[str, Any]]  # a notebook, a variant and its settings
@@ -32,29 +27,39 @@ def _family(name: str) -> list[str]:
     return [*dict.fromkeys([*(TWINS[variant] for variant in variants), *variants])]
 
 
+def _size(number: str, name: str) -> dict[str, Any]:
+    (path,) = packaged_workbook().glob(f"notebooks/{number}_*.ipynb")
+    if "archlab.chapters" in path.read_text("utf-8"):
+        module, kind = path.stem[3:], path.stem[3:].title().replace("_", "")
+        size = getattr(resolve_name(f"archlab.chapters.{module}:{kind}")("large"), name)
+    else:
+        size = read_profile(path, "large")[name]
+    return {setting: value for setting, value in size.items() if setting != "corpus"}
+
+
 def planned() -> Iterator[Planned]:
     """The named variants that each notebook trains on text under `large`."""
     plain, estimated = ["baseline", "classic"], ["favor-twin", "favor", "favor-ortho", "favor-local"]
     for chapter, variants in {
-        Architecture: plain,
-        GradientQuality: _family("FAVOR+ and feedback"),
-        AttentionSimilarity: estimated,
-        GeometryAnalysis: _family("curvature"),
-        StatisticalValidation: plain,
-        RoutingAndRefinement: _family("routing and refinement"),
-        DepthAsTime: _family("depth as time"),
-        YourOwnVariant: list(FAMILIES),
+        "01": plain,
+        "02": _family("FAVOR+ and feedback"),
+        "03": estimated,
+        "04": _family("curvature"),
+        "05": plain,
+        "06": _family("routing and refinement"),
+        "07": _family("depth as time"),
+        "08": list(FAMILIES),
     }.items():
-        settings = chapter("large").settings
-        yield from ((chapter.NOTEBOOK[:2], variant, settings) for variant in variants)
+        settings = _size(chapter, "settings")
+        yield from ((chapter, variant, settings) for variant in variants)
     # Notebook 07's published test is not here, since `reference` runs it at the same size.
     for replication, variants in {
-        GradientQuality: _family("FAVOR+ and feedback"),
-        AttentionSimilarity: estimated,
-        GeometryAnalysis: _family("curvature"),
+        "02": _family("FAVOR+ and feedback"),
+        "03": estimated,
+        "04": _family("curvature"),
     }.items():
-        settings = {name: x for name, x in replication("large").source.items() if name != "corpus"}
-        yield from ((replication.NOTEBOOK[:2], variant, settings) for variant in variants)
+        settings = _size(replication, "source")
+        yield from ((replication, variant, settings) for variant in variants)
     known = dict.fromkeys(name for row in RESULTS for name in (row.control, row.variant))
     for notebook, names in {"02": ["dfa-fitted"], "03": _family("linear attention"), "09": known}.items():
         yield from ((notebook, variant, {"protocol": "gpu"}) for variant in names)

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,21 @@ def declared_parameters(path: Path) -> set[str]:
         raise ArchlabError(f"cannot read the parameters of {path.name}: {str(error)[:120]}") from None
     names = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name))
     return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+
+
+def read_profile(path: Path, profile: str) -> dict[str, Any]:
+    """A notebook's variables under a profile, after its cell tagged `profiles`. No later cell is run."""
+    variables: dict[str, Any] = {}
+    for cell in nbformat.read(path, 4).cells:
+        tags = cell.metadata.get("tags", ())
+        if cell.cell_type == "code":
+            with redirect_stdout(io.StringIO()):
+                exec(cell.source, variables)
+        if "parameters" in tags:
+            variables["profile"] = profile
+        if "profiles" in tags:
+            return variables
+    raise ArchlabError(f"{path.name} has no cell tagged profiles")
 
 
 def parse_value(text: str) -> Any:
@@ -236,7 +251,6 @@ def _store_outputs(executed: Any, path: Path) -> None:
             live = [
                 o for o in ran.outputs if o.get("data", {}).pop(_WIDGET, None) and "image/png" not in o.data
             ]
-            live += [o for o in ran.outputs if o.get("metadata", {}).get("archlab") == "live"]
             kept = [o for o in ran.outputs if all(o is not x for x in live) and o.get("name") != "stderr"]
             for data in (o.data for o in kept if "image/png" in o.get("data", {})):
                 data["image/png"] = _with_palette(data["image/png"])

@@ -4,11 +4,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from archlab.diagnostics.history import logged
 from archlab.errors import ArchlabError
 from archlab.ideas.curvature.kernel import GeometricKernel
 from archlab.model.copying import evaluating, private_copy
 from archlab.model.transformer import LanguageModel
 from archlab.model.watch import kernel_calls
+from archlab.runs.run import Run
+from archlab.runs.train import build
 
 KINDS = ["hyperbolic", "Euclidean", "spherical"]
 FLAT_WITHIN = 0.1  # the published boundary, in κ
@@ -46,6 +49,19 @@ def head_geometry(model: LanguageModel, ids: Tensor) -> pd.DataFrame:
         values = {name: column.tolist() for name, column in columns.items()}
         tables.append(pd.DataFrame({"layer": layer, "head": range(q.shape[1]), **values}))
     table = pd.concat(tables, ignore_index=True)
+    return table.assign(kind=kind(table.curvature))
+
+
+def curvature_paths(run: Run, ids: Tensor) -> pd.DataFrame:
+    """A row for each head at each step that the run logged, with its `start`, `seed` and `kind`.
+
+    A run logs nothing before its first step, so step 0 is measured on ids [B, T], in a model built afresh.
+    """
+    later = logged(run.history, "curvature", "effective_curvature", "temperature", "clamped")
+    untrained = build("geometric", **{**run.settings, "vocab_size": run.model.vocab_size, "device": "cpu"})
+    first = head_geometry(untrained, ids).assign(step=0)
+    table = pd.concat([first[later.columns], later], ignore_index=True)
+    table = table.assign(start=run.settings["curvature_start"], seed=run.settings["seed"])
     return table.assign(kind=kind(table.curvature))
 
 
