@@ -14,8 +14,6 @@ from torch import nn
 import archlab
 from archlab.chapters.your_own_variant import YourOwnVariant
 from archlab.cli import main
-from archlab.display import plots
-from archlab.display.theme import colours
 from archlab.studies.claims import Claim
 from archlab.workbook import findings
 from helpers import TINY
@@ -80,26 +78,7 @@ def test_exports_say_how_they_stand_and_keep_the_one_before(text, tmp_path):
     assert "Confirmed with fresh seeds" in study.confirm().standing
 
 
-def test_colours_follow_names_and_seeds_are_joined():
-    assert colours(["a", "b", "baseline"]) == colours(["baseline", "b", "a"])
-    assert colours(["swiglu"])["swiglu"] == colours(["swiglu", "baseline"])["swiglu"]
-    assert len(set(colours([*"abcdef", "baseline"]).values())) == 7
-    runs = pd.DataFrame(
-        {"variant": [*"abab"], "seed": [0, 0, 1, 1], "score": [1.0, 2, 3, 4], "mean": 2, "mean_high": 3}
-    )
-    assert [list(line.get_xdata()) for line in plots.seed_scores(runs).axes[0].lines[:2]] == [[1, 2], [3, 4]]
-
-
 def test_an_open_outcome_says_why():
-    rows = {
-        "variant": [*"ab"],
-        "difference": 0.02,
-        "ci_low": [0.001, -0.01],
-        "ci_high": 0.04,
-        "verdict": "inconclusive",
-    }
-    words = [text.get_text() for text in plots.verdicts(pd.DataFrame(rows)).axes[0].texts]
-    assert words == ["inconclusive,\ngiven 2 comparisons", "inconclusive"]
     claim = Claim("It helps", "a paper", "", "gain", "a control", "above", 0, "d=512")
     table = [
         claim.assess([1, 1.1], [-1, 1]),

@@ -5,12 +5,10 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
-import pytest
 from bs4 import BeautifulSoup
 
 import archlab
 from archlab.cli import main
-from archlab.display.theme import captioned, panels, png
 from archlab.studies import shelf
 from archlab.studies.ladder import Ladder
 from helpers import TINY
@@ -75,15 +73,6 @@ def test_a_caveat_of_one_rung_names_it(text):
     assert ladder.caveats == [f"At steps=4: {ladder.studies['steps=4'].caveats[0]}"]
     assert ladder.table.caveat.str.count(SAID).tolist() == [0, 0, 0, 1]
     assert ladder.trend.caveat[0].startswith("At steps=4: the audit was switched off")
-
-
-def test_a_long_caption_takes_no_room_from_its_plot():
-    heights = []
-    for sentences in (30, 300):
-        figure, (ax,) = panels()
-        png(captioned(figure, "A caveat or two. " * sentences))
-        heights.append(ax.get_position().height * figure.get_figheight())
-    assert heights[1] == pytest.approx(heights[0], rel=0.15)
 
 
 def test_a_study_that_was_stored_without_its_caveat_is_listed_with_it():

@@ -4,7 +4,7 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 
-from archlab.display import fonts, theme
+from archlab.display import theme
 
 LABEL = "汉字のかな"
 
@@ -42,7 +42,7 @@ def test_a_font_that_was_installed_after_matplotlib_is_found(tmp_path, monkeypat
     write_font(path := str(tmp_path / "triangles.ttf"), LABEL + "あ")
     own = [font for font in font_manager.fontManager.ttflist if "mpl-data" in font.fname]
     monkeypatch.setattr(font_manager.fontManager, "ttflist", own)
-    monkeypatch.setattr(fonts, "families", fonts.families.__wrapped__)
+    monkeypatch.setattr(theme, "font_families", theme.font_families.__wrapped__)
     for installed, boxes in (([], True), ([path], False)):
         monkeypatch.setattr(font_manager, "findSystemFonts", installed.copy)
         assert bool(missing_glyphs()) == boxes

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from archlab.chapters.chapter import Chapter
-from archlab.display import charts, plots, study_plots
+from archlab.display import charts, plots
 from archlab.errors import ArchlabError
 from archlab.ideas.known.analysis.plots import agreement
 from archlab.ideas.known.analysis.results import RESULTS, measure, scored, summary
@@ -135,4 +135,4 @@ class KnownResults(Chapter):
     def show_report_card(self, study: Study) -> None:
         card = study.report_card(**self.chosen.probing)
         caption = " ".join([f"{study.scope}.", *card.notes])[:-1]
-        self.result("report_card", study_plots.report_card, card.table, caption)
+        self.result("report_card", plots.report_card, card.table, caption)

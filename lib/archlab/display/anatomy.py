@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from archlab.display.theme import PALETTE, panels, themed
+from archlab.files import visible
 
 
 def grids(matrices: Mapping[str, Any]) -> pd.DataFrame:
@@ -20,6 +22,21 @@ def grids(matrices: Mapping[str, Any]) -> pd.DataFrame:
         rows, columns = np.indices(values.shape).reshape(2, -1)
         frames.append(pd.DataFrame({"panel": panel, "row": rows, "column": columns, "value": values.ravel()}))
     return pd.concat(frames, ignore_index=True)
+
+
+def _colour_scale(values: pd.Series, limit: float, most: float) -> dict[str, Any]:
+    top = limit or most or values.abs().max() or 1.0
+    if limit or values.min() < 0:
+        return {"cmap": "RdBu_r", "vmin": -top, "vmax": top}
+    all_high = not most and top / 2 < values.min() < top  # from 0, all would be one colour
+    return {"cmap": "Blues", "vmin": values.min() if all_high else 0, "vmax": top}
+
+
+def _tick_labels(tokens: list[str] | None, count: int) -> list[str] | int:
+    """Tokens with their white space made visible, or else the step between about four numbers."""
+    if tokens:
+        return [visible(token.replace("\n", "↵").replace(" ", "·")) for token in tokens]
+    return 1 if count <= 8 else count // 4
 
 
 @themed
@@ -40,33 +57,25 @@ def heatmaps(
     """
     groups = list(table.groupby("panel", sort=False))
     figure, axes = panels(len(groups), 10.0 if columns else min(10.0, 1.5 + 3 * len(groups)), 3.3)
-    top = limit or most or table.value.abs().max() or 1.0
-    binary, signed = table.value.isin([0, 1]).all() and not (limit or most), table.value.min() < 0 or limit
-    scale = {"cmap": "RdBu_r", "vmin": -top} if signed else {"cmap": "Blues", "vmin": 0}
-    if not (signed or most) and top / 2 < table.value.min() < top:  # from 0, all would be one colour
-        scale["vmin"] = table.value.min()
-    if not binary and not signed and (table.value == 0).any():  # "nothing" must not look like "little"
-        scale = {"cmap": colormaps["Blues"].with_extremes(under="#c8c8c8"), "vmin": 1e-30}
+    scale = _colour_scale(table.value, limit, most)
+    binary = table.value.isin([0, 1]).all() and not (limit or most)
+    if not binary and scale["vmin"] == 0 and (table.value == 0).any():
+        # "Nothing" must not look like "little".
+        scale |= {"cmap": colormaps["Blues"].with_extremes(under="#c8c8c8"), "vmin": 1e-30}
         value += "\n(grey: exactly 0)"
-    across = [x] * len(groups) if isinstance(x, str) else x
-    for ax, (panel, cells), label in zip(axes, groups, across, strict=True):
-        matrix = cells.pivot_table(index="row", columns="column", values="value")
-        image = ax.imshow(matrix, vmax=top, aspect="auto", interpolation="nearest", **scale)
-        ax.set(title=str(panel), xlabel=label)
-        ax.grid(False)
+    x_labels = [x] * len(groups) if isinstance(x, str) else x
+    long_tokens = any(len(token) > 2 for token in columns or ticks or ())
+    for ax, (panel, cells), x_label in zip(axes, groups, x_labels, strict=True):
+        matrix = cells.pivot(index="row", columns="column", values="value")
+        down, along = _tick_labels(ticks, len(matrix)), _tick_labels(columns or ticks, matrix.shape[1])
+        sns.heatmap(matrix, xticklabels=along, yticklabels=down, cbar=False, ax=ax, **scale)
+        ax.set(title=str(panel), xlabel=x_label, ylabel="")
+        ax.tick_params("x", labelrotation=90 if long_tokens else 0, labelsize=7 if columns or ticks else 10)
+        ax.tick_params("y", labelrotation=0, labelsize=7 if ticks else 10)
         ax.spines[:].set_visible(True)
-        for axis, names in ((ax.xaxis, columns or ticks), (ax.yaxis, ticks)):
-            axis.set_major_locator(MaxNLocator(5, integer=True))
-            if names:
-                shown = [tick.replace("\n", "↵").replace(" ", "·") for tick in names]
-                axis.set_ticks(
-                    range(len(names)),
-                    shown,
-                    fontsize=7,
-                    rotation=90 * (len(max(shown, key=len)) > 2 and bool(columns)),
-                )
     axes[0].set_ylabel(y)
-    figure.colorbar(image, ax=axes, label=value, aspect=30, pad=0.02, ticks=[0, 1] if binary else None)
+    marks = [0, 1] if binary else None
+    figure.colorbar(axes[0].collections[0], ax=axes, label=value, aspect=30, pad=0.02, ticks=marks)
     return figure
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display import anatomy, plots, report, study_plots, tables
+from archlab.display import anatomy, plots, report, tables
 from archlab.display.theme import captioned
 
 _SAMPLE = 60  # tokens of a corpus that are shown
@@ -55,7 +55,7 @@ def ladder(found: Any) -> str:
 
 
 def ablation(found: Any) -> str:
-    figure = study_plots.ablation(found.table, found.study.margin, found.study.level)
+    figure = plots.verdicts(found.table, found.study.margin, found.study.level)
     figure = captioned(figure, found.study.standing)
     return _card(_picture("Each difference in loss", figure), report.verbatim(repr(found)))
 

@@ -6,7 +6,6 @@ from archlab.plugins import ideas
 LABELS = {
     "loss": "loss (nats per token)",
     "score": "loss (nats per token)",
-    "perplexity": "perplexity",
     "accuracy": "share of queries answered",
     "distance": "tokens back to the value",
     "n_layers": "blocks L",
@@ -33,7 +32,7 @@ LABELS = {
     "entropy": "attention entropy (nats)",
     "activation_rms": "size of its output (RMS)",
     "gradient_rms": "size of the gradient there (RMS)",
-    "parameters": "parameters",
+    "effect": "true difference (nats per token)",
     "top_share": "share of the commonest token",
     "longest_run": "longest run (tokens)",
     "distinct_ngrams": "share of 4-grams that are new",

@@ -1,32 +1,30 @@
-"""Plots of training and of verdicts: a DataFrame in, a Figure out."""
+"""Plots of training and of studies: a DataFrame in, a Figure out.
 
-from collections.abc import Iterable
-from itertools import cycle
+Where a table has a `corpus` column, most of them draw a panel for each corpus.
+"""
+
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
+import seaborn as sns
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
-from archlab.display.theme import (
-    GREY,
-    MARKERS,
-    PALETTE,
-    VERDICT_COLOURS,
-    colours,
-    legend_text,
-    panels,
-    themed,
-)
+from archlab.display.charts import add_legend, draw_lines, lines, name_rows, plain_ticks, series_styles
+from archlab.display.labels import AXES, LABELS
+from archlab.display.theme import GREY, PALETTE, VERDICT_COLOURS, colours, panels, themed
 from archlab.files import visible
 
-LOSS = "loss (nats per token)"
+LOSS = LABELS["loss"]
+_MARGIN: dict[str, Any] = {"color": PALETTE[5], "alpha": 0.2, "lw": 0}
+_AGAINST_BEST = {"best": "the best", "worse": "worse than the best", "equivalent": "as good as the best"}
 
 
 def _by_corpus(table: pd.DataFrame, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:
-    """A panel for each corpus in the table, each with its rows."""
+    """A figure, and for each corpus its panel and its rows."""
     groups = list(table.groupby("corpus", sort=False)) if "corpus" in table else [("", table)]
     figure, axes = panels(len(groups), 3.5 + 3.5 * len(groups), height, **options)
     for ax, (corpus, _) in zip(axes, groups, strict=True):
@@ -34,243 +32,231 @@ def _by_corpus(table: pd.DataFrame, height: float = 3.2, **options: Any) -> tupl
     return figure, [(ax, rows) for ax, (_, rows) in zip(axes, groups, strict=True)]
 
 
-def _legend(figure: Figure, ax: Axes) -> None:
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside right center")
-
-
-def log_axis(axis: Any, ticks: Iterable[float]) -> None:
-    axis.set_ticks(sorted(set(ticks)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
+def _smoothed(losses: pd.Series) -> pd.Series:
+    return losses.rolling(max(1, len(losses) // 50), min_periods=1, center=True).mean()
 
 
 @themed
 def curves(history: pd.DataFrame) -> Figure:
-    """[variant, step, loss, val_loss, corpus?]: training loss as a line, validation estimates as dots."""
-    figure, groups = _by_corpus(history)
-    colour = colours(history.variant)
-    for ax, table in groups:
-        for variant, rows in table.groupby("variant", sort=False):
-            smooth = rows.loss.rolling(max(1, len(rows) // 50), min_periods=1, center=True).mean()
-            ax.plot(rows.step, smooth, color=colour[variant], lw=1.2, label=legend_text(variant))
-            if "val_loss" in rows:
-                ax.plot(rows.step, rows.val_loss, "o", color=colour[variant], ms=4, mec="white", mew=0.5)
-        ax.plot([], [], color=GREY, lw=1.2, label="training, smoothed")
-        if "val_loss" in table:
-            ax.plot([], [], "o", color=GREY, ms=4, label="validation")
+    """[variant, step, loss, run?, val_loss?]: each run's training loss as a line, and validation as dots."""
+    figure, groups = _by_corpus(history if "run" in history else history.assign(run=0))
+    palette = colours(history.variant)
+    for ax, rows in groups:
+        looks = {"x": "step", "hue": "variant", "palette": palette, "legend": False, "ax": ax}
+        smooth = rows.assign(loss=rows.groupby(["variant", "run"]).loss.transform(_smoothed))
+        sns.lineplot(smooth, y="loss", units="run", estimator=None, lw=1.1, **looks)
+        if "val_loss" in rows:
+            sns.scatterplot(rows, y="val_loss", s=20, zorder=3, **looks)
         ax.set(xlabel="step", ylabel=LOSS)
-        if table.loss.max() > 3 * (start := table[table.step == 1].loss.max()):  # a run that diverged
+        start = rows.groupby(["variant", "run"]).loss.first().median()
+        if rows.loss.max() > 3 * start > 0:  # a run that diverged would flatten the rest
             ax.set_ylim(0, 1.5 * start)
-    _legend(figure, groups[0][0])
+    figure.axes[0].plot([], [], color=GREY, label="training, smoothed")
+    if "val_loss" in history:
+        figure.axes[0].plot([], [], "o", color=GREY, label="validation")
+    add_legend(figure, {name: {"color": colour} for name, colour in palette.items()})
     return figure
 
 
 @themed
 def validation_curves(table: pd.DataFrame) -> Figure:
     """[variant, seed, step, loss]: the mean over seeds as a line, and their range as a band."""
-    figure, (ax,) = panels(width=7)
-    colour = colours(table.variant)
-    for marker, (variant, rows) in zip(cycle(MARKERS), table.dropna().groupby("variant", sort=False)):
-        spread = rows.groupby("step").loss.agg(["mean", "min", "max"])
-        look: Any = {"color": colour[variant], "ms": 4, "lw": 1.3, "label": legend_text(variant)}
-        ax.plot(spread.index, spread["mean"], f"{marker}-", **look)
-        ax.fill_between(spread.index, spread["min"], spread["max"], color=colour[variant], alpha=0.15, lw=0)
-    ax.set(xlabel="step", ylabel=f"validation {LOSS}")
-    _legend(figure, ax)
-    return figure
-
-
-@themed
-def live_curves(table: pd.DataFrame) -> Figure:
-    """[variant, run, step, loss]: a thin line for the smoothed training loss of each run."""
-    figure, (ax,) = panels(width=7.5, height=3)
-    colour = colours(table.variant)
-    for (variant, _), rows in table.groupby(["variant", "run"], sort=False):
-        ax.plot(
-            rows.step, rows.loss.ewm(halflife=max(1, len(rows) / 50)).mean(), color=colour[variant], lw=0.9
-        )
-    for variant, its in colour.items():
-        ax.plot([], [], color=its, label=legend_text(variant))
-    ax.set(xlabel="step", ylabel=f"training {LOSS}")
-    ax.set_ylim(top=min(ax.get_ylim()[1], 1.1 * table.groupby("run").loss.first().median()))
-    _legend(figure, ax)
+    figure = lines(table, "step", "loss", "variant")
+    figure.axes[0].set_ylabel(f"validation {LOSS}")
     return figure
 
 
 @themed
 def tuning(table: pd.DataFrame) -> Figure:
-    """[variant, lr, score, chosen, corpus?]: loss against learning rate, with the chosen rate ringed."""
+    """[variant, lr, score, chosen]: loss against learning rate, with the chosen rate ringed."""
     if "options" in table:  # a line for each point of a grid
         table = table.assign(variant=table.variant + (": " + table.options).where(table.options > "", ""))
-    figure, groups = _by_corpus(table)
-    colour = colours(table.variant)
-    dashed = pd.Series(colour).duplicated()  # there may be more variants than colours
+    figure, groups = _by_corpus(table, 3.6)
+    styles = series_styles(table.variant)
     for ax, trials in groups:
-        for variant, rows in trials.groupby("variant", sort=False):
-            means = rows.groupby("lr").score.mean()
-            style = "--" if dashed[variant] else "-"
-            ax.plot(means.index, means, style, color=colour[variant], lw=1.2, label=legend_text(variant))
-            ax.plot(rows.lr, rows.score, "o", color=colour[variant], ms=4)
-            lost = rows[rows.score.isna()]
-            ax.plot(
-                lost.lr, np.ones(len(lost)), "x", color=colour[variant], transform=ax.get_xaxis_transform()
-            )
-        best = trials[trials.chosen]
+        draw_lines(ax, trials, "lr", "score", "variant", styles, errorbar=None)
+        ax.scatter(trials.lr, trials.score, 6, trials.variant.map(colours(styles)))  # each seed's own
+        means = trials.groupby(["variant", "lr"], as_index=False).agg({"score": "mean", "chosen": "any"})
+        best = means[means.chosen]
         ax.plot(best.lr, best.score, "o", ms=10, mfc="none", mec="black", label="chosen")
-        if table.score.isna().any():
-            ax.plot([], [], "x", color=GREY, label="diverged")
+        for variant, lost in trials[trials.score.isna()].groupby("variant"):
+            along_the_top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            ax.plot(lost.lr, np.ones(len(lost)), "x", ms=6, color=styles[variant]["color"], **along_the_top)
         ax.set(xscale="log", xlabel="learning rate", ylabel=f"validation {LOSS}")
+        # Variants may be tried at rates that lie close together, so only one series of doublings gets ticks.
         doublings = np.log2(trials.lr / trials.lr[trials.variant == trials.variant.mode()[0]].min())
-        rungs = trials.lr[(doublings - doublings.round()).abs() < 1e-3]
-        log_axis(ax.xaxis, rungs)
-        ax.tick_params("x", labelrotation=45 * (rungs.nunique() > 5))
-    _legend(figure, groups[0][0])
+        rates = trials.lr[(doublings - doublings.round()).abs() < 1e-3]
+        plain_ticks(ax.xaxis, rates)
+        ax.tick_params("x", labelrotation=45 if rates.nunique() > 5 else 0)
+    if table.score.isna().any():
+        figure.axes[0].plot([], [], "x", ms=6, color=GREY, label="diverged")
+    add_legend(figure, styles)
     return figure
 
 
 @themed
 def seed_scores(table: pd.DataFrame) -> Figure:
-    """[variant, seed, score, mean, mean_low, mean_high, corpus?]: the runs, and means with intervals."""
-    names = list(dict.fromkeys(table.variant))
+    """[variant, seed, score, mean, mean_high]: the runs, joined by seed, and their means with intervals."""
+    names = list(table.variant.unique())
+    table = table.assign(row=table.variant.map(names.index))
     figure, groups = _by_corpus(table, 1.6 + 0.45 * len(names), sharey=True)
     for ax, runs in groups:
-        place = runs.variant.map(names.index)
-        for _, pair in runs.assign(place=place).sort_values("place").groupby("seed"):
-            ax.plot(pair.score, pair.place - 0.15, color="#bbbbbb", lw=0.7, zorder=1)
-        ax.scatter(runs.score, place - 0.15, 16, runs.variant.map(colours(names)), zorder=2)
-        ax.plot([], [], "o-", color="#999999", ms=4, lw=0.7, label="one seed")
+        scores = runs.pivot(index="row", columns="seed", values="score")
+        ax.plot(scores, scores.index - 0.15, color="#bbbbbb", lw=0.7, zorder=1)
+        ax.scatter(runs.score, runs.row - 0.15, 16, runs.variant.map(colours(names)), zorder=2)
         means = runs.drop_duplicates("variant")
         half = means.mean_high - means["mean"]
-        ax.errorbar(
-            means["mean"], place[means.index] + 0.15, xerr=half, fmt="kD", ms=4, label="mean, interval"
-        )
-        ax.set_yticks(range(len(names)), list(map(legend_text, names)))
-        ax.set(xlabel=LOSS, ylim=(len(names) - 0.5, -0.5))
-    _legend(figure, groups[0][0])
+        ax.errorbar(means["mean"], means.row + 0.15, xerr=half, fmt="kD", label="mean, interval")
+        ax.set_xlabel(LOSS)
+        name_rows(ax, names)
+    add_legend(figure, {"one seed": {"color": "#999999", "marker": "o", "lw": 0.7}})
     return figure
+
+
+def _verdict_label(row: Mapping[str, Any], comparisons: int) -> str:
+    """The verdict, and why it is open if its interval looks as though it should not be."""
+    if row.get("diverged"):
+        return f"{row['verdict']}\n{row['diverged']:.0f} diverged"
+    if row["verdict"] == "inconclusive" and row["ci_low"] * row["ci_high"] > 0:
+        reason = f"given {comparisons} comparisons" if comparisons > 1 else "as runs diverged"
+        return f"inconclusive,\n{reason}"
+    return str(row["verdict"])
 
 
 @themed
 def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> Figure:
-    """`judge`'s table, perhaps with a corpus column: each difference and its interval, against the margin."""
-    control = table[table.verdict == "control"].variant
+    """`judge`'s table: each difference and its interval, against the margin.
+
+    An ablation's table also says how each case stands to the best of them.
+    """
+    controls = table.variant[table.verdict == "control"]
+    control = visible(controls.iloc[0]) if len(controls) else "the control"
     table = table[table.verdict != "control"]
-    names = list(dict.fromkeys(table.variant))
+    names = list(table.variant.unique())
     figure, groups = _by_corpus(table, 1.7 + 0.55 * len(names), sharey=True)
     for ax, rows in groups:
-        ax.axvspan(-margin, margin, color=PALETTE[5], alpha=0.2, lw=0)
+        ax.axvspan(-margin, margin, **_MARGIN)
         ax.axvline(0, color=GREY, lw=0.8)
         for row in rows.to_dict("records"):
-            place, colour = names.index(row["variant"]), VERDICT_COLOURS.get(row["verdict"], GREY)
-            ax.plot([row["ci_low"], row["ci_high"]], [place, place], color=colour, lw=2)
-            ax.plot(row["difference"], place, "o", color=colour, ms=5)
-            words = row["verdict"] + (f"\n{row['diverged']:.0f} diverged" if row.get("diverged") else "")
-            if row["verdict"] == "inconclusive" and row["ci_low"] * row["ci_high"] > 0 and "\n" not in words:
-                words += f",\ngiven {len(rows)} comparisons" if len(rows) > 1 else ",\nas runs diverged"
-            ax.text(1.02, place, words, color=colour, va="center", transform=ax.get_yaxis_transform())
-        ax.set_yticks(range(len(names)), list(map(legend_text, names)))
+            y, colour = names.index(row["variant"]), VERDICT_COLOURS.get(row["verdict"], GREY)
+            ax.plot([row["ci_low"], row["ci_high"]], [y, y], color=colour, lw=2)
+            ax.plot(row["difference"], y, "o", color=colour, ms=5)
+            # In points from the panel's edge, since an offset that grew with it would defeat the layout.
+            beside = {"xy": (1, y), "xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
+            ax.annotate(_verdict_label(row, len(rows)), xytext=(6, 0), color=colour, va="center", **beside)
+            if "against_best" in row:
+                words = _AGAINST_BEST.get(row["against_best"], "may be as good as the best")
+                ax.annotate(words, xytext=(125, 0), color=GREY, va="center", **beside)
         note = f"{level * 100:g}% interval; shaded: ±{margin:g}"
         if 0 < 10 * margin < rows.difference.abs().max():  # or one large effect would flatten the rest
             ax.set_xscale("symlog", linthresh=margin, linscale=0.7)
-            log_axis(ax.xaxis, (0, *(sign * margin * times for sign in (-1, 1) for times in (1, 5, 25, 250))))
-            reach = np.nanmax([rows.ci_high.max(), rows.difference.max(), margin])
-            back = np.nanmin([rows.ci_low.min(), rows.difference.min(), -margin])
-            ax.set_xlim(1.5 * back, 1.5 * reach)
+            plain_ticks(ax.xaxis, margin * np.array([-250, -25, -5, -1, 0, 1, 5, 25, 250]))
+            ends = pd.concat([rows.ci_low, rows.difference, rows.ci_high])
+            ax.set_xlim(1.5 * min(ends.min(), -margin), 1.5 * max(ends.max(), margin))
             note += ", log scale beyond"
-        against = control.iloc[0] if len(control) else "the control"
-        ax.set_xlabel(f"loss minus that of {visible(against)} (nats per token; left is better)\n{note}")
-        ax.set_ylim(len(names) - 0.5, -0.5)
+        ax.set_xlabel(f"loss minus that of {control} (nats per token; left is better)\n{note}")
+        name_rows(ax, names)
+    if "against_best" in table:
+        figure.set_figwidth(figure.get_figwidth() + 3)
     return figure
 
 
 @themed
 def ladder(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> Figure:
-    """A `Ladder`'s table: each variant's difference and its interval, rung by rung."""
-    rungs = table.drop_duplicates("rung").sort_values("training_flops", kind="stable")
-    control, others = table[table.verdict == "control"].variant.iloc[0], table[table.verdict != "control"]
+    """A ladder's table: each variant's difference and its interval, rung by rung."""
+    flops = table.groupby("rung", sort=False).training_flops.first().sort_values(kind="stable")
+    control = visible(table.variant[table.verdict == "control"].iloc[0])
+    table = table[table.verdict != "control"]
     figure, (ax,) = panels(height=3.8)
-    ax.axhspan(-margin, margin, color=PALETTE[5], alpha=0.2, lw=0, label=f"margin, ±{margin:g}")
+    ax.axhspan(-margin, margin, label=f"margin, ±{margin:g}", **_MARGIN)
     ax.axhline(0, color=GREY, lw=0.8)
-    colour, count = colours(others.variant), others.variant.nunique()
-    for index, (variant, rows) in enumerate(others.groupby("variant", sort=False)):
-        rows = rows.set_index("rung").loc[rungs.rung]
-        places = np.arange(len(rows)) + 0.06 * (index - (count - 1) / 2)
-        look = {"fmt": MARKERS[index % len(MARKERS)] + "-", "ms": 5, "lw": 1.3, "color": colour[variant]}
-        ax.errorbar(
-            places, rows.difference, rows.ci_high - rows.difference, label=legend_text(variant), **look
-        )
-    names = [
-        f"{rung.replace(', ', chr(10))}\n{flops:.1e}"
-        for rung, flops in rungs[["rung", "training_flops"]].values
-    ]
-    ax.set_xticks(range(len(rungs)), names)
-    ax.set(xlabel=f"rung, and the FLOPs to train {visible(control)}", xlim=(-0.4, len(rungs) - 0.6))
-    ax.set_ylabel(f"loss minus {visible(control)}\n(nats per token, {level * 100:g}% interval)")
-    _legend(figure, ax)
+    styles = series_styles(table.variant)
+    for index, (variant, style) in enumerate(styles.items()):
+        rows = table[table.variant == variant].set_index("rung").loc[flops.index]
+        x = np.arange(len(rows)) + 0.06 * (index - (len(styles) - 1) / 2)  # so that no interval hides another
+        ax.errorbar(x, rows.difference, rows.ci_high - rows.difference, **style)
+    names = [rung.replace(", ", "\n") + f"\n{count:.1e}" for rung, count in flops.items()]
+    ax.set_xticks(range(len(names)), names)
+    ax.set(xlabel=f"rung, and the FLOPs to train {control}", xlim=(-0.4, len(names) - 0.6))
+    ax.set_ylabel(f"loss minus {control}\n(nats per token, {level * 100:g}% interval)")
+    add_legend(figure, styles)
+    return figure
+
+
+@themed
+def report_card(table: pd.DataFrame, passing: float = 0.9) -> Figure:
+    """[measure, variant, x, value]: a panel for each measure, with a line at the `passing` accuracy."""
+    groups, styles = list(table.groupby("measure", sort=False)), series_styles(table.variant)
+    columns, rows = np.clip(len(groups), 1, 3), max(1, math.ceil(len(groups) / 3))
+    figure, axes = panels(columns, 1.8 + 3.2 * columns, 0.5 + 2.7 * rows, rows)
+    for ax, (measure, found) in zip(axes, groups, strict=False):
+        draw_lines(ax, found, "x", "value", "variant", styles)
+        ax.set(xscale="log", xlabel=AXES[str(measure)], ylabel=measure)
+        powers_of_two = found.x[np.isclose(np.log2(found.x) % 1, 0)]
+        plain_ticks(ax.xaxis, powers_of_two if found.x.nunique() > 6 else found.x.round(2))
+        if "accuracy" in str(measure):
+            ax.axhline(passing, color=GREY, lw=0.8, ls=":")
+            ax.set_ylim(-0.03, 1.03)
+    for ax in axes[len(groups) :]:
+        ax.set_axis_off()
+    add_legend(figure, styles)
     return figure
 
 
 @themed
 def loss_by_cost(table: pd.DataFrame) -> Figure:
-    """[variant, family, mean, mean_low, mean_high, seconds]: a row a variant, best first."""
+    """[variant, family, mean, mean_high, seconds]: a row a variant, best first."""
     table = table.sort_values("mean", ignore_index=True)
     figure, (loss, time) = panels(2, 9, 1.5 + 0.24 * len(table), sharey=True, width_ratios=[2, 1])
-    for index, (family, rows) in enumerate(table.groupby("family")):
-        look = {"fmt": MARKERS[index % len(MARKERS)], "color": PALETTE[index % 7], "ms": 5, "lw": 1}
-        loss.errorbar(
-            rows["mean"], rows.index, xerr=rows.mean_high - rows["mean"], label=legend_text(family), **look
-        )
-        time.barh(rows.index, rows.seconds, 0.6, color=PALETTE[index % 7])
-    loss.set_yticks(table.index, map(legend_text, table.variant))
-    loss.set(xlabel=f"{LOSS}, 95% interval", ylim=(len(table) - 0.5, -0.5))
-    time.set_xlabel("training time (s)")
-    _legend(figure, loss)
+    styles = series_styles(table.family.sort_values())
+    for family, rows in table.groupby("family"):
+        colour, marker = styles[family]["color"], styles[family]["marker"]
+        loss.errorbar(rows["mean"], rows.index, xerr=rows.mean_high - rows["mean"], fmt=marker, color=colour)
+        time.barh(rows.index, rows.seconds, 0.6, color=colour)
+    name_rows(loss, table.variant)
+    loss.set_xlabel(f"{LOSS}, 95% interval")
+    time.set_xlabel(LABELS["seconds"])
+    add_legend(figure, styles)
     return figure
 
 
 @themed
 def changes(table: pd.DataFrame) -> Figure:
-    """[piece, change, ci_low, ci_high]: how far the loss rises without each piece."""
+    """[piece, change, ci_high]: how far the loss rises without each piece."""
     figure, (ax,) = panels(1, 7, 1.4 + 0.28 * len(table))
     ax.axvline(0, color=GREY, lw=0.8)
-    ax.errorbar(table.change, range(len(table)), xerr=table.ci_high - table.change, fmt="o", ms=4)
-    ax.set_yticks(range(len(table)), map(legend_text, table.piece))
-    ax.set(xlabel=f"rise in {LOSS} without it, and its interval", ylim=(len(table) - 0.5, -0.5))
+    ax.errorbar(table.change, range(len(table)), xerr=table.ci_high - table.change, fmt="o")
+    ax.set_xlabel(f"rise in {LOSS} without it, and its interval")
+    name_rows(ax, table.piece)
     return figure
 
 
 @themed
 def seeds_needed(table: pd.DataFrame) -> Figure:
-    """[variant, effect, seeds, corpus?]: how many seeds it takes to find an effect of each size."""
-    figure, groups = _by_corpus(table, sharey=True)
-    colour = colours(table.variant)
-    for ax, needs in groups:
-        for variant, rows in needs.groupby("variant", sort=False):
-            ax.plot(
-                rows.effect, rows.seeds, "o-", ms=4, lw=1.2, color=colour[variant], label=legend_text(variant)
-            )
-        ax.set(xscale="log", yscale="log", xlabel="true difference (nats per token)")
-        log_axis(ax.xaxis, needs.effect)
-        ladder = (2, 5, 10, 20, 50, 100, 200, 500, 2000, 10_000)
-        log_axis(ax.yaxis, (n for n in ladder if n <= max(10, 1.5 * table.seeds.max())))
-    groups[0][0].set_ylabel("seeds for 80% power")
-    _legend(figure, groups[0][0])
+    """[variant, effect, seeds]: how many seeds it takes to find an effect of each size."""
+    across = "corpus" if "corpus" in table else None
+    figure = lines(table, "effect", "seeds", "variant", across, log=["effect", "seeds"])
+    figure.axes[0].set_ylabel("seeds for 80% power")
+    ticks = (2, 5, 10, 20, 50, 100, 200, 500, 2000, 10_000)
+    plain_ticks(figure.axes[0].yaxis, (n for n in ticks if n <= max(10, 1.5 * table.seeds.max())))
     return figure
 
 
 @themed
 def wrong_winners(table: pd.DataFrame) -> Figure:
-    """[variant, same_seed, other_seeds, corpus?]: how often one run each ranks a pair against their means."""
-    names = list(dict.fromkeys(table.variant))
+    """[variant, same_seed, other_seeds]: how often one run each ranks a pair against their means."""
+    names = list(table.variant.unique())
     figure, groups = _by_corpus(table, 1.6 + 0.55 * len(names), sharey=True)
     for ax, rows in groups:
-        for shift, column, label in ((-0.18, "same_seed", "same seed"), (0.18, "other_seeds", "other seeds")):
-            bars = ax.barh(rows.variant.map(names.index) + shift, rows[column], 0.34, label=label)
+        shares = rows.melt("variant", ["same_seed", "other_seeds"], "runs", "wrong")
+        shares["runs"] = shares.runs.str.replace("_", " ")
+        sns.barplot(shares, x="wrong", y="variant", hue="runs", order=names, orient="y", saturation=1, ax=ax)
+        for bars in ax.containers:
             ax.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=9)
-        ax.set_yticks(range(len(names)), list(map(legend_text, names)))
-        ax.set(xlabel="pairs of runs with the wrong winner", xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
+        ax.set(xlabel="pairs of runs with the wrong winner", xlim=(0, 1))
         ax.xaxis.set_major_formatter(PercentFormatter(1))
-    _legend(figure, groups[0][0])
+        name_rows(ax, names)
+    add_legend(figure)
     return figure
 
 
@@ -278,10 +264,8 @@ def wrong_winners(table: pd.DataFrame) -> Figure:
 def calibration(table: pd.DataFrame) -> Figure:
     """[effect_size, rate, error, theory]: how often `judge` calls a difference, simulated and in theory."""
     figure, (ax,) = panels(width=7)
-    ax.plot(table.effect_size, table.theory, color=GREY, lw=1.2, label="noncentral t")
-    ax.errorbar(
-        table.effect_size, table.rate, 2 * table.error, fmt="o", ms=4, label="judge, ±2 standard errors"
-    )
+    ax.plot(table.effect_size, table.theory, color=GREY, label="noncentral t")
+    ax.errorbar(table.effect_size, table.rate, 2 * table.error, fmt="o", label="judge, ±2 standard errors")
     ax.set(xlabel="true difference (standard deviations)", ylabel="studies called better or worse")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.legend()

@@ -1,4 +1,8 @@
-"""One look for every figure. Figures never pass through pyplot, so nothing global changes or leaks."""
+"""One look for every figure.
+
+Figures never pass through pyplot, whose state is global and which a notebook would show twice. So plots call
+seaborn's functions that take an `ax`, on the axes of `panels`, and not `relplot` or `catplot`.
+"""
 
 import functools
 import io
@@ -6,15 +10,16 @@ import textwrap
 import threading
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import matplotlib
 import seaborn as sns
+from matplotlib import font_manager, ft2font
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 
-from archlab.display import fonts
 from archlab.files import visible
 
 # Okabe and Ito's colour-blind-safe set, with the faint yellow last.
@@ -22,16 +27,22 @@ PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = "osD^vP<>X*"  # so that colour is never the only difference
 GREY = "#666666"
 VERDICT_COLOURS = {"better": PALETTE[2], "worse": PALETTE[1], "equivalent": PALETTE[0]}
+_FONT = "DejaVu Sans"
+# A letter each of Chinese in both forms, Japanese, Korean, Thai, Devanagari, Bengali, Tamil and Ethiopic.
+_LETTERS = "汉漢働あア한กकকகሀ"
 _STYLE: Any = sns.axes_style("whitegrid") | {
     "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 11,
-    "font.sans-serif": [fonts.USUAL],
+    "font.sans-serif": [_FONT],
     "grid.color": "#e8e8e8",
     "image.cmap": "viridis",
     "legend.frameon": False,
     "legend.fontsize": 9,
+    "legend.title_fontsize": 9,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 4,
     "pdf.fonttype": 42,  # many journals refuse Type 3 fonts
     "svg.hashsalt": "archlab",
     "text.parse_math": False,  # a user's "$" or "_" in a label is only text
@@ -43,10 +54,36 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@functools.cache
+def font_families() -> list[str]:
+    """The usual font, and then as few of this machine's as cover other scripts. They are tried in turn."""
+    manager = font_manager.fontManager
+    # Its list is made once, so it lacks any font that was installed later.
+    for path in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
+        with suppress(OSError, RuntimeError, ValueError, NotImplementedError):
+            manager.addfont(path)
+    letters: dict[str, set[str]] = {}
+    for font in sorted(manager.ttflist, key=lambda font: ("Sans" not in font.name, font.name)):
+        draws_boxes = "lastresort" in font.name.lower().replace(" ", "")
+        if font.name not in letters and font.style == "normal" and not draws_boxes:
+            with suppress(OSError, RuntimeError):
+                face = ft2font.FT2Font(font.fname)
+                letters[font.name] = {letter for letter in _LETTERS if face.get_char_index(ord(letter))}
+    chosen, missing = [_FONT], set(_LETTERS)
+    while True:
+        best = max(letters, key=lambda name: len(letters[name] & missing))
+        if not letters[best] & missing:
+            return chosen
+        chosen.append(best)
+        missing -= letters[best]
+
+
 def themed(draw: Callable[P, R]) -> Callable[P, R]:
+    """Draw in archlab's style, and spell out any character of a label that cannot be shown."""
+
     @functools.wraps(draw)
     def in_theme(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _DRAWING, matplotlib.rc_context(_STYLE | {"font.family": fonts.families()}):
+        with _DRAWING, matplotlib.rc_context(_STYLE | {"font.family": font_families()}):
             drawn = draw(*args, **kwargs)
             for text in drawn.findobj(Text) if isinstance(drawn, Figure) else ():
                 text.set_text(visible(text.get_text(), keep="\n"))
@@ -85,7 +122,7 @@ def panels(
 def legend_text(name: object) -> str:
     """A name for a legend or a tick. A long one is wrapped, and legends would drop one that starts with _."""
     text = textwrap.fill(visible(name), 36, max_lines=3, placeholder="…")
-    return "\u200b" * text.startswith("_") + text
+    return f"\u200b{text}" if text.startswith("_") else text
 
 
 def colours(names: Iterable[Any]) -> dict[Any, str]:

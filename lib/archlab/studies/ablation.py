@@ -60,12 +60,12 @@ class Ablation:
         return replace(self, study=self.study.confirm(seeds, **where))
 
     def plot(self) -> "Figure":
-        from archlab.display.study_plots import ablation
+        from archlab.display.plots import verdicts
         from archlab.display.theme import captioned
 
         study = self.study
         caption = " ".join([study.standing, *study.caveats, study.record])
-        return captioned(ablation(self.table, study.margin, study.level), caption)
+        return captioned(verdicts(self.table, study.margin, study.level), caption)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """As `Study.export`, with the ablation's table and picture. Returns the report's path."""

@@ -43,7 +43,7 @@ class ReportCard:
     caveats: list[str]  # the study's, which hold for these measures too
 
     def plot(self) -> "Figure":
-        from archlab.display.study_plots import report_card
+        from archlab.display.plots import report_card
         from archlab.display.theme import captioned
 
         return captioned(report_card(self.table, PASS), " ".join([*self.notes, *self.caveats]))

@@ -202,7 +202,7 @@ class Panel:
                     self.status.value = as_text(
                         f"Training. Runs finished: {ended}; steps in all: {len(curves):,}."
                     )
-                    self.curves.value, self.curves.layout.display = png(plots.live_curves(curves)), None
+                    self.curves.value, self.curves.layout.display = png(plots.curves(curves)), None
 
     def _export(self, _: Any) -> None:
         try:

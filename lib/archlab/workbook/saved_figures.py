@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display import anatomy, charts, plots, study_plots, text_plots
+from archlab.display import anatomy, charts, plots, text_plots
 from archlab.display.outputs import write_files
 from archlab.display.tables import write_table
 from archlab.display.theme import captioned, png
@@ -23,7 +23,6 @@ _MODULES = {
     "charts": charts,
     "plots": plots,
     "text_plots": text_plots,
-    "study": study_plots,
 }
 _MODULES |= {folder: find(folder, idea.plots) for folder, idea in ideas().items() if idea.plots}
 _PLOTS: dict[str, Callable[..., Figure]] = {

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
@@ -30,7 +31,7 @@ def disc(table: pd.DataFrame) -> Figure:
         )
     left.set_ylabel("second coordinate")
     straight = np.hypot(keys.x - query.x.iloc[0], keys.y - query.y.iloc[0])
-    right.plot(straight, keys.weight, "o", ms=4, alpha=0.7)
+    right.plot(straight, keys.weight, "o", alpha=0.7)
     right.set(title="one curve only when κ = 0", xlabel="straight-line distance to the key", ylabel="weight")
     right.set_yscale("log")
     right.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
@@ -40,18 +41,19 @@ def disc(table: pd.DataFrame) -> Figure:
 @themed
 def paths(table: pd.DataFrame) -> Figure:
     """[start, step, layer, head, curvature, effective_curvature]: a line a head, coloured by how it began."""
+    table = table.reset_index(drop=True)
+    heads = table.sort_values("step").groupby(["start", "layer", "head"]).kind
+    table = table.assign(unit=heads.ngroup(), began=heads.transform("first"))
+    look = {"hue": "began", "palette": _COLOURS, "lw": 0.8, "alpha": 0.7, "legend": False}
     groups, measures = list(table.groupby("start", sort=False)), ["curvature", "effective_curvature"]
     figure, axes = panels(len(groups), 2 + 2.3 * len(groups), 5.4, rows=2, sharex=True, sharey="row")
     for row, measure in zip(axes.reshape(2, -1), measures, strict=True):
         for ax, (start, rows) in zip(row, groups, strict=True):
-            for _, head in rows.sort_values("step").groupby(["layer", "head"]):
-                ax.plot(head.step, head[measure], color=_COLOURS[head.kind.iloc[0]], lw=0.8, alpha=0.7)
+            sns.lineplot(rows, x="step", y=measure, units="unit", estimator=None, ax=ax, **look)
             ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             if measure == "curvature":
                 ax.axhspan(-FLAT_WITHIN, FLAT_WITHIN, color=PALETTE[2], alpha=0.2, lw=0)
                 ax.set_title(f"{start} start")
-            else:
-                ax.set_xlabel("step")
         row[0].set_ylabel(LABELS[measure])
     for name, colour in _COLOURS.items():
         axes[0].plot([], [], color=colour, label=f"began {name}")

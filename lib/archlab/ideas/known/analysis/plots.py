@@ -3,7 +3,8 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from archlab.display.theme import GREY, MARKERS, PALETTE, legend_text, panels, themed
+from archlab.display.charts import name_rows
+from archlab.display.theme import GREY, MARKERS, PALETTE, panels, themed
 from archlab.ideas.known.analysis.results import scored
 from archlab.studies.record import NEAR
 
@@ -36,7 +37,6 @@ def agreement(table: pd.DataFrame) -> Figure:
     ends = pd.concat([table.ci_low, table.ci_high, table.published - NEAR, table.published + NEAR])
     ends = ends.clip(_TICKS[0] * 2, _TICKS[-1])
     axes[0].set_xlim(1.2 * min(ends.min(), -_LINEAR), 1.2 * max(ends.max(), _LINEAR))
-    axes[0].set_ylim(len(place) - 0.5, -0.5)
-    axes[0].set_yticks(published.index, list(map(legend_text, published.change)))
+    name_rows(axes[0], published.change)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2 * min(count, 2))
     return figure

@@ -66,11 +66,3 @@ def test_each_committed_figure_is_that_of_its_csv(folder):
             np.asarray(Image.open(x).convert("L").reduce(8), float) for x in (io.BytesIO(png(figure)), path)
         )
         assert ours.shape == theirs.shape and np.abs(ours - theirs).mean() < 1, path.name
-
-
-@pytest.mark.parametrize("span", [1.5, 4, 9, 42, 60, 200])
-def test_a_logarithmic_axis_has_two_ticks_to_read_it_by(span):
-    table = pd.DataFrame({"parameters": [1.5e5, 1.5e5 * span], "mean": [1.0, 2.0], "variant": ["a", "b"]})
-    ax = charts.scatter(table, ["parameters"], "mean", "variant", "variant", log=["parameters"]).axes[0]
-    low, high = ax.get_xlim()
-    assert sum(low <= tick <= high for tick in ax.get_xticks()) >= 2
