@@ -10,6 +10,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
@@ -31,7 +32,7 @@ def series_styles(column: pd.Series) -> Styles:
         palette = colours(names)
     elif pd.api.types.is_numeric_dtype(column) and len(names) > 1:
         shades = colormaps["viridis"](np.linspace(0, 0.85, len(names)))  # its yellow end is too faint
-        palette = dict(zip(names, map(tuple, shades), strict=True))
+        palette = dict(zip(names, map(to_hex, shades), strict=True))
     else:
         palette = dict(zip((x for x in names if not str(x).startswith(_CONTROLS)), cycle(PALETTE[:7])))
     styles: Styles = {}
@@ -42,22 +43,16 @@ def series_styles(column: pd.Series) -> Styles:
 
 
 def draw_lines(
-    ax: Axes, table: pd.DataFrame, x: str, y: str, by: str, styles: Styles, **options: Any
+    ax: Axes, table: pd.DataFrame, x: str, y: str, by: str, styles: Styles, band: bool = True
 ) -> None:
-    """A line for each value of `by`, through the mean at each x, and a band over the range there."""
+    """A line for each value of `by`, through the mean at each x, and a `band` over the range there."""
     palette, markers, dashes = (
         {name: style[key] for name, style in styles.items()} for key in ("color", "marker", "dashes")
     )
     crowded = table.dropna(subset=y).groupby(by)[x].nunique().max() > _MOST_MARKERS
-    usual = {
-        "palette": palette,
-        "markers": False if crowded else markers,
-        "dashes": dashes,
-        "mew": 0,
-        "ms": 5,
-    }
-    usual |= {"errorbar": ("pi", 100), "err_kws": {"alpha": 0.15, "lw": 0}}
-    sns.lineplot(table, x=x, y=y, hue=by, style=by, legend=False, ax=ax, **usual | options)
+    looks: dict[str, Any] = {"palette": palette, "markers": False if crowded else markers, "dashes": dashes}
+    looks |= {"errorbar": ("pi", 100) if band else None, "err_kws": {"alpha": 0.15, "lw": 0}}
+    sns.lineplot(table, x=x, y=y, hue=by, style=by, ms=5, mew=0, legend=False, ax=ax, **looks)
 
 
 def add_legend(figure: Figure, styles: Styles | None = None, title: str | None = None) -> None:

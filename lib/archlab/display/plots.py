@@ -74,7 +74,7 @@ def tuning(table: pd.DataFrame) -> Figure:
     figure, groups = _by_corpus(table, 3.6)
     styles = series_styles(table.variant)
     for ax, trials in groups:
-        draw_lines(ax, trials, "lr", "score", "variant", styles, errorbar=None)
+        draw_lines(ax, trials, "lr", "score", "variant", styles, band=False)
         ax.scatter(trials.lr, trials.score, 6, trials.variant.map(colours(styles)))  # each seed's own
         means = trials.groupby(["variant", "lr"], as_index=False).agg({"score": "mean", "chosen": "any"})
         best = means[means.chosen]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
@@ -12,56 +13,56 @@ from matplotlib.figure import Figure
 from archlab.display.theme import GREY, PALETTE, panels, themed
 
 
+def _arc_levels(heads: pd.Series) -> dict[int, int]:
+    """For each word, how high its arc must be to clear the shorter ones that it overlaps."""
+    spans = {word: sorted((word, int(head) - 1)) for word, head in heads.items() if head}
+    levels: dict[int, int] = {}
+    for word in sorted(spans, key=lambda word: spans[word][1] - spans[word][0]):
+        left, right = spans[word]
+        under = [levels[other] for other in levels if spans[other][0] < right and left < spans[other][1]]
+        levels[word] = 1 + max(under, default=0)
+    top = 1 + max(levels.values(), default=0)
+    return {word: levels.get(word, top) for word in heads.index}  # the root's arrow comes from above them all
+
+
+def _draw_arcs(ax: Axes, heads: pd.Series, labels: pd.Series, colours: pd.Series, side: int) -> None:
+    """An arrow to each word from its head, above the sentence if `side` is 1, and below if it is -1."""
+    for word, level in _arc_levels(heads).items():
+        head, colour, height = heads[word], colours[word], side * (0.4 + level)
+        start = head - 1 + 0.12 * np.sign(word + 1 - head) if head else word
+        if head:
+            ax.plot([start, start, word], [side * 0.4, height, height], color=colour, lw=1)
+        arrow = {"arrowstyle": "-|>", "color": colour, "shrinkA": 0, "shrinkB": 0}
+        ax.annotate("", (word, side * 0.4), (word, height), arrowprops=arrow)
+        label = ax.text(
+            (start + word) / 2, height, labels[word], color=colour, size=8, ha="center", va="center"
+        )
+        label.set_bbox({"color": "white", "pad": 1})
+        ax.update_datalim([(word, 1.1 * height), (word, -0.6)])
+
+
 @themed
 def tree(table: pd.DataFrame) -> Figure:
     """[form, head, label, gold_head, gold_label], a row a word: our arcs above, and those missed below.
 
-    A sentence with no known tree has no `gold_` columns.
+    A sentence with no known tree has no `gold_` columns, and is drawn in black.
     """
-    table, known = table.reset_index(drop=True), "gold_head" in table
-    table = table if known else table.assign(gold_head=table["head"], gold_label=table.label)
-    wrong = (table["head"] != table.gold_head) | (table.label != table.gold_label)
+    table = table.reset_index(drop=True)
     figure, (ax,) = panels(1, min(14, 1.5 + 0.85 * len(table)), 3.8)
-    for side, head, label, words in (
-        (1, "head", "label", table),
-        (-1, "gold_head", "gold_label", table[wrong]),
-    ):
-        spans = {word: sorted((word, int(to) - 1)) for word, to in words[head].items() if to}
-        levels: dict[int, int] = {}
-        for word, (left, right) in sorted(spans.items(), key=lambda span: span[1][1] - span[1][0]):
-            under = (
-                level for other, level in levels.items() if spans[other][0] < right and left < spans[other][1]
-            )
-            levels[word] = 1 + max(under, default=0)
-        for word, row in words.iterrows():
-            colour = GREY if side < 0 else PALETTE[1] if wrong[word] else PALETTE[0]
-            height = side * (0.4 + levels.get(word, 1 + max(levels.values(), default=0)))
-            start = row[head] - 1 + 0.12 * np.sign(word + 1 - row[head]) if row[head] else word
-            if row[head]:
-                ax.plot([start, start, word], [side * 0.4, height, height], color=colour, lw=1)
-            arrow = {"arrowstyle": "-|>", "color": colour, "shrinkA": 0, "shrinkB": 0}
-            ax.annotate("", (word, side * 0.4), (word, height), arrowprops=arrow)
-            box = {"color": "white", "pad": 1}
-            ax.text(
-                (start + word) / 2,
-                height,
-                row[label],
-                color=colour,
-                size=8,
-                ha="center",
-                va="center",
-                bbox=box,
-            )
-            ax.update_datalim([(word, 1.1 * height), (word, -0.6)])
+    colours = pd.Series("black", table.index)
+    if "gold_head" in table:
+        wrong = (table["head"] != table.gold_head) | (table.label != table.gold_label)
+        colours = wrong.map({False: PALETTE[0], True: PALETTE[1]})
+        _draw_arcs(ax, table.gold_head[wrong], table.gold_label, pd.Series(GREY, table.index), side=-1)
+        for name, colour in {"right": PALETTE[0], "wrong": PALETTE[1], "the treebank's": GREY}.items():
+            ax.plot([], [], color=colour, label=name)
+        figure.legend(loc="outside upper right", ncols=3)
+    _draw_arcs(ax, table["head"], table.label, colours, side=1)
     for word, form in enumerate(table.form):
         ax.text(word, 0, form, ha="center", va="center", size=9)
-    for name, colour in {"right": PALETTE[0], "wrong": PALETTE[1], "the treebank's": GREY}.items():
-        ax.plot([], [], color=colour, label=name)
     ax.autoscale_view()
     ax.set_xlim(-0.6, len(table) - 0.4)
     ax.set_axis_off()
-    if known:
-        figure.legend(loc="outside upper right", ncols=3)
     return figure
 
 
