@@ -8,12 +8,18 @@ from pathlib import Path
 import torch
 
 import archlab
-from archlab.variant.settings import resolve
+from archlab.variant import registry
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"d_model": 16, "n_heads": 2, "n_layers": 2, "max_seq_len": 16}
 TINY = SMALL | {"batch_size": 4, "steps": 12, "device": "cpu"}
 FAMILIES = ["classic", "baseline", "favor-local", "geometric", "poh-refine", "time-indexed-ssm", "neural-ode"]
+
+
+def resolve(name, keywords):
+    return registry.resolve(name, keywords).settings
+
+
 # Variants that differ only in how they are trained are one network.
 DISTINCT_NETWORKS = list({resolve(name, {}).model: name for name in archlab.variants()[::-1]}.values())
 

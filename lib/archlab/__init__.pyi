@@ -21,8 +21,8 @@ from .studies.saved import list_studies as list_studies
 from .studies.saved import load_study as load_study
 from .studies.statistics import judge as judge
 from .studies.sweeps import sweep as sweep
-from .variant.register import register as register
-from .variant.settings import variants as variants
+from .variant.registry import register as register
+from .variant.registry import variants as variants
 from .workbook.panel import panel as panel
 
 __version__: str

@@ -9,8 +9,7 @@ import archlab
 from archlab.bench.workloads import write_wikitext
 from archlab.chapters.large import dry_run, planned
 from archlab.variant.built_in import VARIANTS
-from archlab.variant.settings import resolve
-from helpers import TINY
+from helpers import TINY, resolve
 
 
 def test_every_notebook_and_built_in_variant_is_planned_with_valid_settings():

@@ -11,8 +11,7 @@ from torch import nn
 import archlab
 from archlab.leaks.trained import trained_leak
 from archlab.training.scoring import Pass
-from archlab.variant.settings import resolve
-from helpers import SMALL, TINY, shaken
+from helpers import SMALL, TINY, resolve, shaken
 
 QUICK = TINY | {"seeds": 2, "tune": False, "workers": 1, "n_layers": 1, "precision": "fp32"}
 

@@ -8,8 +8,7 @@ from archlab.ideas.feedback.analysis.gradients import gradients
 from archlab.model.forward_pass import Mask
 from archlab.seeding import seeded, stream
 from archlab.training.loop import make_rule
-from archlab.variant.settings import resolve
-from helpers import SMALL, TINY, same_weights, shaken
+from helpers import SMALL, TINY, resolve, same_weights, shaken
 
 SHAPE = SMALL | {"n_layers": 3, "tie_embeddings": False}
 SOURCES = [("features", 20), ("logits", 20), ("logits", 700)]  # the last is projected in chunks

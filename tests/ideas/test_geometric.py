@@ -12,8 +12,7 @@ from archlab import ArchlabError, geodesic_distance
 from archlab.ideas.curvature.kernel import GeometricKernel
 from archlab.model.forward_pass import Mask
 from archlab.seeding import stream
-from archlab.variant.settings import resolve
-from helpers import SMALL, TINY, shaken
+from helpers import SMALL, TINY, resolve, shaken
 
 CURVATURES = [-2, -1, -0.3, -1e-2, -1e-4, -1e-9, 0, 1e-9, 1e-4, 1e-2, 0.3, 1, 2]
 

@@ -11,8 +11,7 @@ from archlab.ideas.known import IDEA, parts
 from archlab.ideas.known.analysis import plots
 from archlab.ideas.known.analysis.results import RESULTS, measure, summary
 from archlab.studies.record import records
-from archlab.variant.settings import resolve
-from helpers import ROOT, SMALL, TINY, python
+from helpers import ROOT, SMALL, TINY, python, resolve
 
 
 def test_every_row_differs_from_its_control_and_every_variant_has_a_row():

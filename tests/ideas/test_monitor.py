@@ -9,8 +9,7 @@ from archlab.ideas.favor.analysis.similarity import by_head
 from archlab.ideas.feedback.analysis.gradients import gradients
 from archlab.ideas.orthogonality.penalty import ortho_weight, penalty
 from archlab.runs.train import Job
-from archlab.variant.settings import resolve
-from helpers import SMALL, TINY, same_weights, shaken
+from helpers import SMALL, TINY, resolve, same_weights, shaken
 
 
 @pytest.mark.parametrize("values", [False, True])

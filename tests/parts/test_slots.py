@@ -43,7 +43,7 @@ def test_the_null_idea_trains_as_baseline_does(slot, text):
     assert archlab.load_run(ours.id).generate("the ", 6, seed=1) == ours.generate(
         "the ", 6, seed=1, cache=False
     )
-    assert archlab.variant.registry.twin("null") == "baseline"
+    assert archlab.variant.registry.look_up("null").twin().base == "baseline"
 
 
 @pytest.mark.parametrize(

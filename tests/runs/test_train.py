@@ -10,8 +10,8 @@ from archlab.bench.plain import PlainGPT, PlainTrainer
 from archlab.tasks.language import LanguageTask
 from archlab.training import hardware
 from archlab.training.optimizers import lr_at
-from archlab.variant.settings import Settings, resolve
-from helpers import TINY, same_weights
+from archlab.variant.settings import Settings
+from helpers import TINY, resolve, same_weights
 
 
 def test_our_loop_follows_an_independent_model_and_loop(text):

@@ -11,8 +11,7 @@ import archlab
 from archlab import ArchlabError
 from archlab.cli import main
 from archlab.studies.ablation import _by_pieces
-from archlab.variant.settings import resolve
-from helpers import TINY
+from helpers import TINY, resolve
 from null_ideas import FeedForward
 
 QUICK = TINY | {
@@ -101,7 +100,7 @@ def test_two_variants_that_take_one_option_do_not_pass_it_to_each_other():
 
 @pytest.mark.parametrize("variant", ["poh-refine", "favor-local", "okadfa", ["favor", "known-swiglu"]])
 def test_a_built_in_idea_has_only_cases_that_mean_something(variant):
-    cases = _by_pieces(variant, {})
+    cases = _by_pieces(variant, {}, tuned=True)
     with warnings.catch_warnings(action="error"):
         found = [resolve(spec.pop("variant"), spec) for spec, _ in cases.values()]
     assert len(set(found)) == len(found) > 2 and not any("lr" in spec for spec, _ in cases.values())

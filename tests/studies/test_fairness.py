@@ -7,10 +7,10 @@ import torch
 
 import archlab
 from archlab.runs.train import Job
-from archlab.studies.grids import at_point, grid_points
-from archlab.studies.lineup import read_variants
+from archlab.studies.entrants import enter, read_variants
 from archlab.studies.tuning import Search
-from archlab.studies.twins import with_twins
+from archlab.variant import registry, signatures
+from archlab.variant.registry import resolve
 from helpers import TINY
 from null_ideas import NULL, FeedForward
 from null_ideas import Mixer as RotatingMixer
@@ -29,9 +29,15 @@ class Holding(torch.nn.Sequential):
         super().__init__(Attention(d_model, n_heads), archlab.FeedForward(d_model, 8))
 
 
-def twin_of(spec, **shared):
-    specs, twins = with_twins(read_variants({"it": spec}), shared)
-    return specs[twins["it"]]
+def twin_of(spec):
+    twin = resolve(spec.get("variant", "baseline"), spec).twin(tuned=True)
+    assert not twin.parts
+    return {"variant": twin.base} | {k: x for k, x in twin.changes.items() if k not in twin.idle}
+
+
+def entered(variants, shared=None, **how):
+    entrants, _, twins = enter(read_variants(variants), None, shared or {}, **how)
+    return {entrant.label: entrant.job.settings for entrant in entrants}, twins
 
 
 def test_a_twin_is_trained_with_its_variants_dropout(text):
@@ -72,10 +78,33 @@ def test_a_registered_setting_reaches_a_built_in_ideas_twin():
 
 
 def test_untuned_a_twin_follows_the_rate_too_unless_it_was_given_one():
-    specs, twins = with_twins(read_variants({"favor": {"lr": 1e-4, "dropout": 0.2}}), {}, tuned=False)
-    assert twins == {"favor": "favor-twin"} and specs["favor-twin"]["lr"] == 1e-4
-    listed = read_variants({"favor-twin": {"lr": 1e-2}, "favor": {"lr": 1e-4}})
-    assert with_twins(listed, {}, tuned=False)[0] == listed
+    settings, twins = entered({"favor": {"lr": 1e-4, "dropout": 0.2}}, tune=False)
+    assert twins == {"favor": "favor-twin"} and settings["favor-twin"].lr == 1e-4
+    settings, _ = entered({"favor-twin": {"lr": 1e-2}, "favor": {"lr": 1e-4}}, tune=False)
+    assert {label: its.lr for label, its in settings.items()} == {"favor-twin": 1e-2, "favor": 1e-4}
+
+
+def test_a_twin_with_settings_of_its_own_does_not_pass_for_baseline():
+    archlab.register("mine", feed_forward=FeedForward, dropout=0.1)
+    _, twins = entered({"mine": {}, "inline": {"kernel": Plain, "dropout": 0.2}, "tied": {"dropout": 0.3}})
+    assert twins == {"mine": "mine-twin", "inline": "inline-twin", "tied": "tied-twin"}
+
+
+def test_a_twin_keeps_the_parts_and_settings_that_the_whole_study_has():
+    shared = {"norm": NULL["norm"], "activation": "gelu"}
+    settings, twins = entered({"mine": {"feed_forward": FeedForward}}, shared)
+    twin = settings[twins["mine"]]
+    assert [part.slot for part in twin.parts] == ["norm"] and twin.activation == "gelu"
+
+
+def test_each_name_is_looked_up_once_and_each_part_is_recorded_once(monkeypatch):
+    archlab.register("mine", feed_forward=FeedForward)
+    calls = []
+    for module, name in ((registry, "look_up"), (signatures, "record")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, real=real: calls.append(given[0]) or real(*given))
+    entered(["baseline", "mine"], {"protocol": "screen", "tokenizer": "char", "task": "copy"})
+    assert calls == ["baseline", "mine", "feed_forward"]
 
 
 def test_a_built_in_choice_ablates_a_part_and_a_studys_choice_is_for_the_others(text):
@@ -128,13 +157,10 @@ def test_scores_on_different_tasks_are_never_subtracted(shared, own, cause):
     assert archlab.list_runs().empty
 
 
-def test_a_registered_rate_is_kept_and_its_twin_is_still_tuned(text):
+def test_a_registered_rate_does_not_reach_a_twin_that_is_tuned():
     archlab.register("slow", kernel=Plain, lr=1e-4)
-    with pytest.warns(archlab.ArchlabWarning, match="slow: it keeps its registered lr=0.0001"):
-        study = archlab.compare(["baseline", "slow"], text, **QUICK)
-    rates = study.table.set_index("variant").lr
-    assert rates["slow"] == 1e-4 < rates["slow-twin"] == rates["baseline"]
-    assert sum("registered lr" in caveat for caveat in study.caveats) == 1
+    settings, twins = entered(["baseline", "slow"])
+    assert twins == {"slow": "baseline"} and settings["slow"].lr == 1e-4 < settings["baseline"].lr
 
 
 def test_a_name_in_the_grid_is_an_option_for_one_variant_and_the_setting_for_the_rest():
@@ -143,11 +169,12 @@ def test_a_name_in_the_grid_is_an_option_for_one_variant_and_the_setting_for_the
             super().__init__(n_heads, head_dim)
 
     archlab.register("mine", kernel=Dropping)
-    specs = read_variants(["baseline", "mine"])
-    points = grid_points({"dropout": [0.0, 0.1], "steps": [2], "norm": ["l2"]}, specs, {})
-    assert points["baseline"] == [{"dropout": 0.0}, {"dropout": 0.1}]
-    options = {"dropout": 0.1, "steps": 2, "norm": "l2"}
-    assert at_point(specs["mine"], points["mine"][1], {}) == {"variant": "mine", "options": options}
+    grid = {"dropout": [0.0, 0.1], "steps": [2], "norm": ["l2"]}
+    entrants, *_ = enter(read_variants(["baseline", "mine"]), None, {}, grid=grid)
+    assert [entrant.point for entrant in entrants[:2]] == [{"dropout": 0.0}, {"dropout": 0.1}]
+    settings = entrants[-1].job.settings
+    assert settings.parts[0].options == {"dropout": 0.1, "steps": 2, "norm": "l2"}
+    assert (settings.dropout, settings.steps, settings.norm) == (0, 300, "rms")
 
 
 def test_a_second_confirmation_takes_its_seeds(text):
@@ -189,5 +216,5 @@ def test_a_twin_is_found_when_the_shell_gives_every_setting_as_text():
         "favor": {"variant": "favor", "dropout": "0.2"},
         "favor-twin": {"variant": "favor-twin", "dropout": 0.2},
     }
-    found, twins = with_twins(specs, {"n_layers": "2", "bias": "false"})
+    found, twins = entered(specs, {"n_layers": "2", "bias": "false"})
     assert twins == {"favor": "favor-twin"} and found.keys() == specs.keys()

@@ -40,7 +40,7 @@ def test_a_twin_differs_by_the_layer_alone(text):
         {"a": {"variant": "mine", "depth": "tied"}}, text, 2, tune=False, sharpness=2, **QUICK
     )
     ours, twin = study.settings["a"], study.settings[study.baseline]
-    assert {name for name in ours if ours[name] != twin[name]} == {"layer"}
+    assert {name for name in ours if ours[name] != twin[name]} == {"parts"}
     assert ours["parts"][0]["options"] == {"sharpness": 2} and (twin["depth"], twin["lr"]) == ("tied", 0.01)
 
 

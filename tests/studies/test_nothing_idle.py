@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
-from archlab.studies.lineup import read_variants
-from archlab.studies.planning import line_up
-from archlab.variant.settings import Settings, resolve
-from helpers import SMALL, TINY
+from archlab.studies.entrants import enter, read_variants
+from helpers import SMALL, TINY, resolve
 
 
 class Gated(nn.Module):
@@ -59,8 +57,7 @@ class Bigram(nn.Embedding):
 
 
 def planned(variants, text, grid=None, equal="steps", **settings):
-    searches, *_ = line_up(read_variants(variants), text, TINY | settings, None, grid, equal, True, None)
-    return searches
+    return enter(read_variants(variants), text, TINY | settings, grid=grid, equal=equal)[0]
 
 
 IDLE = [
@@ -116,8 +113,8 @@ def test_a_layers_idle_choice_is_refused():
         archlab.register("mine", layers=[{"feed_forward": Gated, "activation": "gelu"}, {}])
 
 
-def test_a_stored_runs_settings_stand_whatever_they_are():
-    stored = Settings.read(SMALL | {"n_features": 8, "momentum": 0.5}).model_dump()
+def test_a_stored_runs_settings_give_that_run_again_even_if_its_part_was_never_registered():
+    stored = resolve("baseline", SMALL | {"feed_forward": Gated, "sharpness": 2.0}).model_dump()
     assert resolve("baseline", stored).model_dump() == stored
 
 

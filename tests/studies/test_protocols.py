@@ -12,8 +12,7 @@ from archlab import ArchlabError, ArchlabWarning
 from archlab.studies import record
 from archlab.studies.statistics import verdict_of
 from archlab.variant.protocols import PROTOCOLS
-from archlab.variant.settings import resolve
-from helpers import prose
+from helpers import prose, resolve
 from null_ideas import FeedForward
 
 SHRUNK = {"d_model": 16, "n_layers": 1, "steps": 8, "batch_size": 4, "max_seq_len": 16, "vocab_size": 300}

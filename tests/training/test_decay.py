@@ -7,8 +7,7 @@ from torch import nn
 import archlab
 from archlab.training.optimizers import Optimizers
 from archlab.training.roles import by_role, parameter_groups
-from archlab.variant.settings import resolve
-from helpers import SMALL
+from helpers import SMALL, resolve
 
 SHAPES = {"row": (1, 16), "wide": (1, 1, 16), "by_head": (1, 2, 1, 1), "column": (16, 1), "one": (1, 1)}
 

@@ -14,7 +14,7 @@ from archlab.runs.job import Job
 from archlab.studies.seeds import read_seeds
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
-from archlab.studies.sweeps import read_jobs, sweep
+from archlab.studies.sweeps import sweep
 from archlab.workbook.page import Page
 from archlab.workbook.run_tables import by_seed as by_seed
 from archlab.workbook.run_tables import diagnostics as diagnostics
@@ -130,7 +130,8 @@ class Chapter(Page):
         unused = {*self.how, "minutes", *(("corpus", "tokenizer") if task else ())}
         size = {name: x for name, x in self.by_protocol.items() if name not in unused} | task
         corpus, chosen = size.pop("corpus", None), self.seeds_for(seeds)
-        (control,) = read_jobs([*variants.values()][:1], corpus, size)
+        first = next(iter(variants.values()))
+        control = Job.read(first.get("variant", "baseline"), corpus, size | first)
         text = "" if task else f"{control.corpus.name} by {control.settings.tokenizer}, "
         scale = f"{text}{shape.format(**control.settings.model_dump())}, {len(chosen)} seeds, validation"
         return Measured(self.each_seed(variants, chosen, corpus=corpus, **size), control, scale)

@@ -10,7 +10,7 @@ from archlab.data.corpus import Corpus, load_corpus
 from archlab.runs.job import Job
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim
-from archlab.studies.sweeps import read_jobs, sweeper
+from archlab.studies.sweeps import sweeper
 from archlab.studies.tuning import tune
 
 _TUNING_TOKENS = 32768
@@ -71,7 +71,8 @@ class Replication(Chapter):
 
     def source_jobs(self, variants: Specs, **changes: Any) -> dict[str, Job]:
         size = self.source | changes
-        return dict(zip(variants, read_jobs([*variants.values()], size.pop("corpus"), size), strict=True))
+        corpus = size.pop("corpus")
+        return {k: Job.read(x.get("variant", "baseline"), corpus, size | x) for k, x in variants.items()}
 
     def runs_of(self, *labels: str) -> pd.DataFrame:
         return self.replicated[self.replicated.variant.isin(labels)]

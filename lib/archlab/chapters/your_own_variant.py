@@ -21,7 +21,7 @@ from archlab.studies.script import Script
 from archlab.studies.study import Study
 from archlab.variant import registry
 from archlab.variant.built_in import FAMILIES
-from archlab.variant.settings import resolve
+from archlab.variant.registry import resolve
 
 EXAMPLE = "smeared keys"  # the variant of the committed results
 _SHOWN = ["variant", "lr", "mean", "difference", "ci_low", "ci_high", "verdict", "parameters"]
@@ -89,7 +89,7 @@ class YourOwnVariant(Chapter):
         self.text = self.overrides(corpus=text or self.amounts["corpus"])["corpus"]
         vars(self).pop("data", None)
         self.changed += ["corpus"] * (text is not None and "corpus" not in self.changed)
-        recipe = registry.recipe(self.idea)
+        recipe = registry.look_up(self.idea)
         pieces = [f"{slot}={name_of(part)}" for slot, part in recipe.filled()]
         pieces += [f"{name}={value!r}" for name, value in {**recipe.options, **recipe.changes}.items()]
         print(f"Your idea is {self.idea!r} ({', '.join(pieces) or 'no change'}). The text is {self.text!r}.")
@@ -98,8 +98,12 @@ class YourOwnVariant(Chapter):
         """With the idea's own sizes in place of the notebook's, and room for all its `layers`."""
         if not registry.REGISTERED:
             return size
-        recipe = registry.recipe(self.idea)
-        deep = {"n_layers": len(recipe.layers)} if len(recipe.layers) > size.get("n_layers", 0) else {}
+        recipe = registry.look_up(self.idea)
+        deep = (
+            {"n_layers": len(recipe.changes.get("layers", ()))}
+            if len(recipe.changes.get("layers", ())) > size.get("n_layers", 0)
+            else {}
+        )
         return (
             size | deep | {name: x for name, x in recipe.changes.items() if name in size and name != "task"}
         )
@@ -140,7 +144,9 @@ class YourOwnVariant(Chapter):
         if study is None or self.idea not in study.jobs:
             return None
         job, then = study.jobs[self.idea], study.plan.script.lines.values()
-        codes = [[x.code for x in its.user_parts()] for its in (job.settings, resolve(self.idea, {}))]
+        codes = [
+            [x.code for x in its.user_parts()] for its in (job.settings, resolve(self.idea, {}).settings)
+        ]
         same_text = "corpus" not in self.changed or job.corpus.origin == self.data.origin
         return study if codes[0] == codes[1] and {*now.lines.values()} <= {*then} and same_text else None
 
@@ -169,7 +175,7 @@ class YourOwnVariant(Chapter):
     @property
     def grid(self) -> dict[str, list[Any]]:
         """The idea's first whole-number option, as it is and doubled; if it has none, the weight decay."""
-        recipe = registry.recipe(self.idea)
+        recipe = registry.look_up(self.idea)
         values = {name: recipe.options.get(name, x.default) for name, x in recipe.arguments().items()}
         whole = ({name: [x, 2 * x]} for name, x in values.items() if type(x) is int and x > 0)
         return next(whole, {"weight_decay": [0.05, 0.1]})

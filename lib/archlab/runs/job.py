@@ -1,12 +1,12 @@
 """One run, asked for: its settings and its data, checked, and the id that they make."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from archlab.data.corpus import Corpus, CorpusSource
+from archlab.data.corpus import Corpus, CorpusSource, DataConfig
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
 from archlab.model.code import Code, code_of
@@ -21,8 +21,9 @@ from archlab.tasks.selection import Data, load_data, make_model, make_task
 from archlab.training import hardware
 from archlab.training.loop import Trainer
 from archlab.training.ranks import ALONE, Ranks
-from archlab.variant.protocols import PROTOCOLS
-from archlab.variant.settings import Settings, resolve
+from archlab.variant.registry import resolve
+from archlab.variant.settings import Settings
+from archlab.variant.variant import Keywords, Variant
 
 _MOST_BATCHES = 10**9  # in a run
 _ONE_READING = 1.1  # passes over the text, up to which none of it counts as repeated
@@ -34,44 +35,17 @@ CorpusLike = CorpusSource | TreebankLike | Corpus | Treebank
 class Job:
     """One run, asked for. Its id means something once device and precision are settled."""
 
-    variant: str
+    variant: str  # its name, for the run's record
     settings: Settings
     corpus: Data
     code: Code | None = None  # of a user's parts, for workers
     dependencies: Dependencies = field(default_factory=Dependencies)
     label: str | None = None  # what a study calls it
 
-    @classmethod
-    def read(cls, variant: str, corpus: CorpusLike | None, overrides: Mapping[str, Any]) -> "Job":
-        own = corpus.config.model_dump() if isinstance(corpus, Corpus) else {}
-        settings = resolve(variant, {**own, **overrides})
-        trackers.check_tracker(settings.log_to)
-        if settings.grad_accum * (1 if settings.patience else settings.steps) > _MOST_BATCHES:
-            raise ArchlabError(
-                f"steps={settings.steps:,} with grad_accum={settings.grad_accum:,} would never end; "
-                f"the limit is {_MOST_BATCHES:,} batches"
-            )
-        protocol = PROTOCOLS.get(str(overrides.get("protocol"))) if settings.task == "language" else None
-        if corpus is None:
-            corpus = protocol.corpus if protocol else "embedded"
-        if clash := [name for name in own if getattr(settings, name) != own[name]]:
-            raise ArchlabError(
-                f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; to change it, pass a name"
-            )
-        if settings.task != "language" and (own or settings.tokenizer != "char"):
-            raise ArchlabError(
-                f"task={settings.task!r} makes its own tokens, so it takes no tokenizer or text"
-            )
-        given = not isinstance(corpus, str) or corpus != "embedded"
-        if settings.task in ("recall", "copy", "sort", "own") and given:
-            raise ArchlabError(f"task={settings.task!r} generates its own tokens, so it takes no corpus")
-        if isinstance(corpus, Treebank) and corpus.tokenizer.tags and not settings.tags:
-            raise ArchlabError("this treebank was loaded with its tags; to drop them, pass its name or path")
-        kind = Treebank if settings.task == "parse" else Corpus
-        data: Any = corpus if isinstance(corpus, kind) else load_data(corpus, settings)
-        with throwaway():
-            make_task(data, settings)  # refuses a corpus that is too small, before anything is stored
-        return cls(variant, settings, data).with_code()
+    @staticmethod
+    def read(name: str, corpus: CorpusLike | None, keywords: Keywords) -> "Job":
+        """The job that a call such as `train(name, corpus, **keywords)` asks for."""
+        return jobs_of([resolve(name, {**settings_of_corpus(corpus), **keywords})], corpus)[0]
 
     def with_code(self) -> "Job":
         """With the user's parts as they were last noted, and with what those use as they run."""
@@ -132,3 +106,58 @@ class Job:
         except store.DamagedError:
             return None
         return Run(root / self.id, record) if record else None
+
+
+def settings_of_corpus(corpus: CorpusLike | None) -> dict[str, Any]:
+    """A corpus that is loaded already brings its own, such as its tokenizer."""
+    return corpus.config.model_dump() if isinstance(corpus, Corpus) else {}
+
+
+def jobs_of(variants: Sequence[Variant], corpus: CorpusLike | None) -> list[Job]:
+    """A job for each variant. All are checked before any runs, and what they have in common is done once."""
+    jobs: list[Job] = []
+    loaded: dict[str, Data] = {}
+    prepared: dict[str, Job] = {}
+    for variant in variants:
+        settings = variant.settings
+        source = _source(variant) if corpus is None else corpus
+        _check(settings, source)
+        reading = settings.model_dump_json(include={*DataConfig.model_fields, "task", "tags"})
+        if (key := f"{_source(variant)} {reading} {settings.own('task')}") not in loaded:
+            kind = Treebank if settings.task == "parse" else Corpus
+            loaded[key] = source if isinstance(source, kind) else load_data(source, settings)
+        job = Job(variant.name, settings, loaded[key])
+        if (key := key + settings.model_dump_json(exclude={"seed", "lr", "steps"})) not in prepared:
+            with throwaway():
+                make_task(
+                    job.corpus, settings
+                )  # refuses a corpus that is too small, before anything is stored
+            prepared[key] = job.with_code()
+        jobs.append(replace(job, code=prepared[key].code, dependencies=prepared[key].dependencies))
+    return jobs
+
+
+def _source(variant: Variant) -> str:
+    """Its corpus, if the user names none."""
+    return variant.protocol.corpus if variant.protocol and variant.settings.task == "language" else "embedded"
+
+
+def _check(settings: Settings, corpus: CorpusLike) -> None:
+    trackers.check_tracker(settings.log_to)
+    if settings.grad_accum * (1 if settings.patience else settings.steps) > _MOST_BATCHES:
+        raise ArchlabError(
+            f"steps={settings.steps:,} with grad_accum={settings.grad_accum:,} would never end; "
+            f"the limit is {_MOST_BATCHES:,} batches"
+        )
+    own = settings_of_corpus(corpus)
+    if clash := [name for name in own if getattr(settings, name) != own[name]]:
+        raise ArchlabError(
+            f"this corpus was loaded with {clash[0]}={own[clash[0]]!r}; to change it, pass a name"
+        )
+    if settings.task != "language" and (own or settings.tokenizer != "char"):
+        raise ArchlabError(f"task={settings.task!r} makes its own tokens, so it takes no tokenizer or text")
+    named = not isinstance(corpus, str) or corpus != "embedded"
+    if settings.task in ("recall", "copy", "sort", "own") and named:
+        raise ArchlabError(f"task={settings.task!r} generates its own tokens, so it takes no corpus")
+    if isinstance(corpus, Treebank) and corpus.tokenizer.tags and not settings.tags:
+        raise ArchlabError("this treebank was loaded with its tags; to drop them, pass its name or path")

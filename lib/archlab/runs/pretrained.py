@@ -14,7 +14,7 @@ from archlab.errors import ArchlabError, unknown, warn
 from archlab.model.config import KERNEL_SETTINGS
 from archlab.model.transformer import EPS, LanguageModel
 from archlab.training import hardware
-from archlab.variant.settings import resolve
+from archlab.variant.registry import resolve
 
 _FREE = (*KERNEL_SETTINGS, "dropout", "attention_dropout", "seed", "device")
 _SHAPE = {"n_embd": "d_model", "n_head": "n_heads", "n_layer": "n_layers", "n_positions": "max_seq_len"}
@@ -60,7 +60,8 @@ def load_pretrained(name: Name, **settings: Any) -> LanguageModel:
         raise ArchlabError(f"{name} has vocab_size={size!r}, which should be a positive whole number")
     shape = {ours: config[theirs] for theirs, ours in _SHAPE.items()} | {"d_ff": config.get("n_inner")}
     shape |= {"norm": "layer", "activation": _ACTIVATIONS[activation]}
-    read = resolve("classic", shape | {"tie_embeddings": config.get("tie_word_embeddings", True)} | settings)
+    shape |= {"tie_embeddings": config.get("tie_word_embeddings", True)}
+    read = resolve("classic", shape | settings).settings
     device = hardware.pick_device(settings.get("device", "cpu"))
     with hardware.within_memory(2 * hardware.memory_needed(read, size), torch.device("cpu")):
         stored = _weights(name)

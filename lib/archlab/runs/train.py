@@ -31,7 +31,7 @@ from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
 from archlab.training.ranks import ALONE, Ranks, joined
 from archlab.training.scoring import Pass
-from archlab.variant.settings import resolve
+from archlab.variant.registry import resolve
 from archlab.variant.watching import Watch, watching
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def build(variant: str = "baseline", *, vocab_size: int, **settings: Any) -> Any
     """An untrained [B, T] -> [B, T, V] module, as `train` starts it. On the CPU unless given a `device`."""
     if isinstance(vocab_size, bool) or not hasattr(vocab_size, "__index__") or not 0 < vocab_size < 2**63:
         raise ArchlabError(f"vocab_size={brief(vocab_size)}: should be a positive whole number")
-    read = resolve(variant, settings)
+    read = resolve(variant, settings).settings
     with hardware.within_memory(hardware.memory_needed(read, vocab_size), torch.device("cpu")):
         model = make_language_model(read.model, int(vocab_size), read.seed)
         return model.to(hardware.pick_device(settings.get("device", "cpu")))

@@ -1,5 +1,6 @@
 """An ablation: every value of an option, or every combination of an idea's pieces, as one study."""
 
+import inspect
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,14 +14,16 @@ import pandas as pd
 from archlab.errors import ArchlabError
 from archlab.model.slots import name_of
 from archlab.runs.train import CorpusLike
-from archlab.studies import grids, lineup
+from archlab.studies import grids
 from archlab.studies.compare import compare
+from archlab.studies.entrants import named_by, read_variants
 from archlab.studies.study import Study
 from archlab.studies.tuning import in_words
 from archlab.studies.wording import too_small
 from archlab.variant import registry
-from archlab.variant.built_in import VARIANTS
-from archlab.variant.settings import Settings, settings_of
+from archlab.variant.built_in import TWINS, VARIANTS
+from archlab.variant.settings import Settings
+from archlab.variant.variant import Variant
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,32 +98,32 @@ class Ablation:
         return "\n".join(filter(None, [heading, body, *study.caveats, too_small(study), study.record]))
 
 
-def _by_values(variant: Any, values: Any, shared: Keywords) -> Cases:
-    if not isinstance(variant, str):
+def _by_values(name: Any, values: Any, shared: Keywords) -> Cases:
+    if not isinstance(name, str):
         raise ArchlabError("values are tried on one variant; give its name, not a list")
-    spec = {"variant": variant}
-    (points,) = grids.grid_points(values, {variant: spec}, shared).values()
+    variant, grid = registry.look_up(name).with_keywords({}, shared), grids.read_values("grid", values)
+    points = [point for point, _ in grids.spread(variant, grid, grids.settings_in(grid, [variant]))]
+    if idle := grid.keys() - {key for point in points for key in point}:
+        raise ArchlabError(f"{min(idle)} has no effect on {name}, so there is nothing to vary")
+    if twice := grid.keys() & shared.keys():
+        raise ArchlabError(f"{min(twice)} is varied and is also set; give it once")
     return {
         in_words(point): (
-            grids.at_point(spec, point, shared),
-            {name: name_of(x) if callable(x) else str(x) for name, x in point.items()},
+            {"variant": name} | grids.as_keywords(point, variant),
+            {key: name_of(x) if callable(x) else str(x) for key, x in point.items()},
         )
         for point in points
     }
 
 
-def _pieces(variant: str, base: str, tuned: bool) -> dict[str, Keywords]:
+def _pieces(variant: Variant, base: str, tuned: bool) -> dict[str, Keywords]:
     """What a variant adds to `base`: each part with its options, its `layers`, and each setting."""
-    recipe = registry.recipe(variant)
-    usual, its = (Settings.read(VARIANTS[name]) for name in (base, recipe.base))
+    usual, its = (Settings.read(VARIANTS[name]) for name in (base, variant.base))
     found = {name: {name: x} for name, x in its if x != getattr(usual, name) and name != "diagnostics_every"}
-    found |= {name: {name: value} for name, value in recipe.changes.items()}
-    for slot, part in recipe.parts.items():
-        alone = replace(recipe, layers=()).without(recipe.parts.keys() - {slot})
-        found[slot] = {slot: part, "options": alone.options}
-    if recipe.layers:
-        found["layers"] = {"layers": [*recipe.layers], "options": recipe.without(recipe.parts).options}
-    return {name: piece for name, piece in found.items() if not (tuned and name == "lr")}
+    for name, value in variant.keywords.items():
+        others = [x for x in variant.parts if (x.slot if x.layer is None else "layers") != name]
+        found[name] = {name: value, "options": variant.without(others).options}
+    return {name: x for name, x in found.items() if name != "options" and not (tuned and name == "lr")}
 
 
 def _together(pieces: Iterable[tuple[str, Keywords]]) -> Keywords:
@@ -136,32 +139,30 @@ def _of_variants(names: Any, tuned: bool) -> dict[str, Keywords]:
     """Each of several variants as one piece."""
     if isinstance(names, Mapping):
         raise ArchlabError("ablate combines variants by name; register each with its settings, and list them")
-    recipes = {name: registry.recipe(name) for name in lineup.read_variants(names) if name != "baseline"}
-    for (name, recipe), (other, its) in itertools.permutations(recipes.items(), 2):
+    variants = [registry.look_up(name) for name in read_variants(names) if name != "baseline"]
+    for one, other in itertools.permutations(variants, 2):
         if clash := [
-            key for key, x in recipe.options.items() if its.takes(key) and its.options.get(key) != x
+            key for key, x in one.options.items() if other.takes(key) and other.options.get(key) != x
         ]:
             raise ArchlabError(
-                f"{name} and {other} cannot be combined, since both take the option {clash[0]}"
+                f"{one.name} and {other.name} cannot be combined, since both take the option {clash[0]}"
             )
-    return {name: _together(_pieces(name, "baseline", tuned).items()) for name in recipes}
+    return {variant.name: _together(_pieces(variant, "baseline", tuned).items()) for variant in variants}
 
 
 def _stands(spec: Keywords, shared: Keywords) -> bool:
     """Whether a combination can be built, and each of its settings does something."""
-    recipe, given = lineup.recipe_of(spec, {k: x for k, x in shared.items() if k in Settings.model_fields})
     try:
-        return not settings_of(spec["variant"], recipe, given).idle().keys() & spec.keys()
+        return not named_by(spec, shared).with_keywords(spec, shared).idle.keys() & spec.keys()
     except ArchlabError:
         return False
 
 
-def _by_pieces(variants: Any, shared: Keywords) -> Cases:
-    tuned = shared.get("tune", True)
+def _by_pieces(variants: Any, shared: Keywords, tuned: bool) -> Cases:
     if isinstance(variants, str):
-        made = registry.recipe(variants)
-        base = made.base if made.has_idea or made.changes else registry.twin(variants) or "baseline"
-        pieces = _pieces(variants, base, tuned)
+        variant = registry.look_up(variants)
+        base = variant.base if variant.keywords else TWINS.get(variant.base, "baseline")
+        pieces = _pieces(variant, base, tuned)
     else:
         base, pieces = "baseline", _of_variants(variants, tuned)
     if not 2 <= len(pieces) <= _MOST_PIECES:
@@ -195,6 +196,11 @@ def ablate(
     """
     if "ladder" in arguments:
         raise ArchlabError("an ablation is at one size, so it takes no ladder")
-    cases = _by_pieces(variant, arguments) if values is None else _by_values(variant, values, arguments)
+    of_study = inspect.signature(compare).parameters.keys() - {"protocol"}
+    shared = {name: value for name, value in arguments.items() if name not in of_study}
+    if values is None:
+        cases = _by_pieces(variant, shared, arguments.get("tune", True))
+    else:
+        cases = _by_values(variant, values, shared)
     study = compare({label: spec for label, (spec, _) in cases.items()}, corpus, **arguments)
     return Ablation(study, pd.DataFrame([its for _, its in cases.values()], index=[*cases]))

@@ -16,13 +16,13 @@ from archlab.options import Options
 from archlab.runs.rehearsal import rehearse, try_scoring
 from archlab.runs.run import check_length, read_length
 from archlab.runs.train import CorpusLike
-from archlab.studies import budgets, caveats, lineup, record, shelf, timing, tuning
+from archlab.studies import budgets, caveats, grids, record, shelf, timing, tuning
 from archlab.studies.adaptive import AdaptiveStudy, Experiment
 from archlab.studies.audits import audited, once_trained
-from archlab.studies.distinct import check_results_differ
+from archlab.studies.entrants import enter, read_variants
+from archlab.studies.fairness import FITTED, check_results_differ
 from archlab.studies.ladder import Ladder, read_rungs
 from archlab.studies.plan import Plan, revived, source_of
-from archlab.studies.planning import FITTED, line_up
 from archlab.studies.script import Script
 from archlab.studies.seeds import TUNING_SEED, read_seeds
 from archlab.studies.sequential import LOOKS
@@ -88,15 +88,15 @@ def compare(
         read_length(score_length)
     joined()  # before the audit looks for its GPU
     rule = Rule.read({"margin": margin, "level": level})
-    specs = lineup.read_variants(variants)
+    specs = read_variants(variants)
     budget = _minutes(protocol, minutes, seeds, ladder)
     seed_list = [] if budget and seeds is None else read_seeds(5 if seeds is None else seeds)
     if budget and tune and 0 < len(seed_list) < LOOKS[0]:
         raise ArchlabError(
             f"under a protocol the same runs tune and judge, which takes at least {LOOKS[0]} seeds"
         )
-    grid = None if grid is None else lineup.read_values("grid", grid)
-    ladder = None if ladder is None else lineup.read_values("ladder", ladder)
+    grid = None if grid is None else grids.read_values("grid", grid)
+    ladder = None if ladder is None else grids.read_values("ladder", ladder)
     asked: dict[str, Any] = {"seeds": None if seeds is None else seed_list, "minutes": minutes}
     asked |= {"baseline": baseline, "margin": margin, "level": level, "equal": equal, "grid": grid}
     asked |= {"ladder": ladder, "score_length": score_length, "tune": tune, "audit": audit}
@@ -105,14 +105,13 @@ def compare(
             repr(value)  # as the study's script will
         except (RecursionError, ValueError):
             raise ArchlabError(f"{name}={brief(value)}: too large, or nested too deeply") from None
-    settings = _under(protocol, specs, settings)
+    settings = settings if protocol is None else {"protocol": protocol} | settings
     rungs = [{}] if ladder is None else read_rungs(ladder, [settings, *specs.values(), grid or {}])
     # Every rung is read before any is trained.
     plans = []
     for rung in rungs:
-        searches, control, twins = line_up(
-            specs, corpus, settings | rung, baseline, grid, equal, tune, budget
-        )
+        entrants, control, twins = enter(specs, corpus, settings | rung, baseline, grid, equal, tune)
+        searches = [tuning.Search(*entrant) for entrant in entrants]
         source = source_of(searches[0].job, isinstance(corpus, Corpus))
         script = Script().add(specs, source | _unusual(asked) | settings)
         how = seed_list, rule, equal, tune, audit, score_length
@@ -148,20 +147,6 @@ def _minutes(protocol: Any, minutes: Any, seeds: Any, ladder: Any) -> float | No
 
 class _Budget(Options):
     minutes: float = Field(gt=0)
-
-
-def _under(protocol: str | None, specs: lineup.Specs, settings: dict[str, Any]) -> dict[str, Any]:
-    """The shared settings, with the protocol."""
-    recipes = {label: lineup.recipe_of(spec, settings)[0] for label, spec in specs.items()}
-    if own := [
-        label for label, spec in specs.items() if "protocol" in spec and not recipes[label].takes("protocol")
-    ]:
-        raise ArchlabError(f"{own[0]} names a protocol of its own; give one to the whole study")
-    if protocol is None:
-        return settings
-    # A whole model cannot be given the lookback, so its rivals go without.
-    whole = any("model" in recipe.parts for recipe in recipes.values())
-    return {"protocol": protocol} | ({"embed_previous": 0} if whole else {}) | settings
 
 
 def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
@@ -224,7 +209,8 @@ def carry_out(plan: Plan, where: dict[str, Any], retime: bool = False) -> Study:
                 {label: s.job for label, s in winners.items()}, seeds, runner.at_length(length)
             )
     jobs = {label: search.job for label, search in winners.items()}
-    check_results_differ(winners, runs)
+    for label, caveat in check_results_differ(jobs, runs):
+        winners[label].note(caveat)
     audits = {label: reports[search] for label, search in winners.items() if search in reports}
     chosen = {label: search.point for label, search in winners.items()}
     found = (

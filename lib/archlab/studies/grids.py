@@ -1,70 +1,61 @@
-"""A grid of options and settings to tune, and each variant's points of it."""
+"""A grid of options and settings, and each variant's points of it."""
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from archlab.data.corpus import DataConfig
-from archlab.errors import ArchlabError, unknown
+from archlab.errors import ArchlabError, brief, unknown
 from archlab.model.slots import SLOTS
-from archlab.studies.lineup import (
-    MAX_POINTS,
-    SCALE,
-    Specs,
-    as_setting,
-    idle_in,
-    read_values,
-    recipe_of,
-    refuse_idle_in_all,
-)
 from archlab.variant.settings import Settings
+from archlab.variant.variant import Variant
 
+Grid = Mapping[str, list[Any]]
+Point = dict[str, Any]
+MAX_POINTS = 256
+# What a ladder can climb.
+SCALE = ("size", "d_model", "n_heads", "n_layers", "d_ff", "max_seq_len", "steps", "batch_size", "grad_accum")
 # Scores under two values of these cannot be ranked.
 _MEASURE = {*DataConfig.model_fields, "task", "recall_pairs", "sort_items", "causal", "max_seq_len", "seed"}
 
 
-def grid_points(grid: Any, specs: Specs, shared: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """For each variant, the combinations of those of the grid's names that act on it.
+def read_values(what: str, given: Any) -> dict[str, list[Any]]:
+    """A grid or a ladder."""
+    if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
+        raise ArchlabError(
+            f"{what}={brief(given)}: should be a dict of names and lists, such as {{'steps': [100, 200]}}"
+        )
+    lists = {}
+    for name, values in given.items():
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise ArchlabError(f"the {what} takes a list of values for {name}, not {brief(values)}")
+        taken = itertools.islice(values, MAX_POINTS + 1)
+        lists[name] = [value.item() if hasattr(value, "item") else value for value in taken]
+        if not 0 < len(lists[name]) <= MAX_POINTS:
+            raise ArchlabError(f"the {what} takes from 1 to {MAX_POINTS} values for {name}")
+    return lists
 
-    A name is an option for a variant whose part takes it, and for the others, the setting of that name.
-    """
-    values = {} if grid is None else read_values("grid", grid)
-    if (size := math.prod(map(len, values.values()))) > MAX_POINTS:
+
+def settings_in(grid: Grid, variants: Sequence[Variant]) -> set[str]:
+    """The names that are settings, and so are for every variant. The others are only some parts' options."""
+    if (size := math.prod(map(len, grid.values()))) > MAX_POINTS:
         raise ArchlabError(f"the grid has {size:,} points; the limit is {MAX_POINTS}")
-    recipes = {label: recipe_of(spec, shared)[0] for label, spec in specs.items()}
-    takers: dict[str, list[str]] = {}
-    for name in values:
-        takers[name] = [label for label in specs if recipes[label].takes(name, Settings.model_fields)]
-        if name in shared or any(name in spec for spec in specs.values()):
-            raise ArchlabError(f"{name} is in the grid and is also set; give it once")
-        if takers[name] and not _could_be_the_setting(name, values[name]):
+    found = set()
+    for name, values in grid.items():
+        is_option = any(variant.takes(name, flat=True) for variant in variants)
+        if is_option and not _could_be_the_setting(name, values):
             continue
         if name not in (*Settings.model_fields, *SLOTS):
-            own = (key for recipe in recipes.values() for key in recipe.arguments())
-            raise unknown("name in the grid:", name, [*Settings.model_fields, *own])
+            options = (option for variant in variants for option in variant.arguments)
+            raise unknown("name in the grid:", name, [*Settings.model_fields, *options])
         if name == "lr" or name in _MEASURE:
             reason = "is tuned at every point already" if name == "lr" else "changes what a score means"
             raise ArchlabError(f"{name} {reason}, so it cannot be in the grid")
-        takers[name] = [*specs]
-    points = {}
-    for label, spec in specs.items():
-        every = _combinations({name: its for name, its in values.items() if label in takers[name]})
-        refuse_idle_in_all([_placed(spec, point, shared) for point in every], shared, spec)
-        points[label] = _distinct(_acting(spec, point, shared) for point in every)
-    for name in values:
-        if not any(name in point for its in points.values() for point in its):
-            raise ArchlabError(f"{name} has no effect on any of the variants, so a grid cannot choose it")
-    return points
-
-
-def _acting(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """A point without the names that do nothing there. One name of the grid may switch another on."""
-    idle = idle_in(_placed(spec, point, shared), shared, point)
-    options = recipe_of(spec, shared)[0].takes
-    return {name: x for name, x in point.items() if name not in idle or options(name, Settings.model_fields)}
+        found.add(name)
+    return found
 
 
 def _could_be_the_setting(option: str, values: list[Any]) -> bool:
@@ -74,30 +65,26 @@ def _could_be_the_setting(option: str, values: list[Any]) -> bool:
     try:
         for value in values:
             Settings.check_names({option: value})
-            as_setting(option, value)
+            TypeAdapter(Settings.model_fields[option].rebuild_annotation()).validate_python(value)
     except (ArchlabError, ValidationError):
         return False
     return True
 
 
-def _combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
+def as_keywords(point: Point, variant: Variant) -> dict[str, Any]:
+    """A name that is both an option of the variant's part and a setting is the option."""
+    options = {name: value for name, value in point.items() if variant.takes(name, flat=True)}
+    settings = {name: value for name, value in point.items() if name not in options}
+    return settings | ({"options": options} if options else {})
 
 
-def _distinct(points: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return list({repr(point): point for point in points}.values())
-
-
-def at_point(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """A variant's spec at a point, without any setting of its own that is idle just there."""
-    placed = _placed(spec, point, shared)
-    idle = idle_in(placed, shared, spec) if point else ()
-    return {name: value for name, value in placed.items() if name not in idle}
-
-
-def _placed(spec: Mapping[str, Any], point: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """A name that is both an option of the part and a setting is the option."""
-    recipe = recipe_of(spec, shared)[0]
-    options = {name: value for name, value in point.items() if recipe.takes(name, Settings.model_fields)}
-    rest = {name: value for name, value in point.items() if name not in options}
-    return {**spec, **rest} | ({"options": {**spec.get("options", {}), **options}} if options else {})
+def spread(variant: Variant, grid: Grid, settings: set[str]) -> list[tuple[Point, Variant]]:
+    """The variant at each distinct point. A point has only the names that act on the variant there."""
+    names = [name for name in grid if name in settings or variant.takes(name, flat=True)]
+    found: dict[str, tuple[Point, Variant]] = {}
+    for values in itertools.product(*(grid[name] for name in names)):
+        keywords = as_keywords(point := dict(zip(names, values, strict=True)), variant)
+        placed = variant.with_keywords(keywords) if keywords else variant
+        acting = {name: x for name, x in point.items() if name not in keywords.keys() & placed.idle.keys()}
+        found.setdefault(repr(acting), (acting, placed))
+    return [*found.values()]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from archlab.errors import ArchlabError, unknown
-from archlab.studies.lineup import SCALE, read_values
+from archlab.studies.grids import SCALE, read_values
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 from archlab.studies.wording import too_small

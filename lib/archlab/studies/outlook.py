@@ -8,13 +8,12 @@ import torch
 
 from archlab.errors import ArchlabError
 from archlab.runs.train import Job
-from archlab.studies import lineup, timing
+from archlab.studies import timing
 from archlab.studies.compare import compare
+from archlab.studies.entrants import enter, read_variants
 from archlab.studies.executors import Local
 from archlab.studies.seeds import read_seeds
 from archlab.studies.sequential import CONTROL_RUNS, LOOKS
-from archlab.studies.sweeps import read_jobs
-from archlab.studies.twins import with_twins
 from archlab.training import hardware
 from archlab.variant.protocols import find_protocol
 
@@ -45,10 +44,10 @@ def expected_time(names: Sequence[str], arguments: Mapping[str, Any], gain: bool
     limit = arguments.get("minutes") or (protocol and find_protocol(protocol).minutes)
     usual = inspect.signature(compare).parameters
     settings = {name: x for name, x in arguments.items() if name not in usual or name == "protocol"}
-    specs, twins = with_twins(lineup.read_variants(names), settings)
-    jobs = dict(zip(specs, read_jobs([*specs.values()], "embedded", settings), strict=True))
-    if len(jobs) < 2:
+    if set(names) <= {"baseline"}:
         raise ArchlabError("choose a variant to compare with baseline")
+    entrants, _, twins = enter(read_variants(names), "embedded", settings)
+    jobs = {entrant.label: entrant.job for entrant in entrants}
     machine = hardware.describe_machine(jobs["baseline"].settings.device)
     workers = Local(arguments.get("workers")).at_once(jobs["baseline"].settled([machine]))
     seconds: float = _START_SECONDS + _AUDIT_SECONDS * len(jobs)

@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from archlab.runs.train import Job
-from archlab.studies.lineup import SCALE
+from archlab.studies.grids import SCALE
 from archlab.variant.baselines import BASELINE
 from archlab.variant.protocols import PROTOCOLS
-from archlab.variant.settings import resolve
+from archlab.variant.registry import resolve
 
 DEFAULT = "default"  # stands for a study that names no protocol
 NEAR = 0.03  # nats from the published effect
@@ -38,7 +38,7 @@ def in_words(protocol: str | None, changed: Collection[str] = (), corpus: str = 
 
 
 def of_study(protocol: str | None, control: Job, unusual: Collection[str]) -> str:
-    usual = resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {})
+    usual = resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {}).settings
     changed = [name for name in _SIZES if getattr(control.settings, name) != getattr(usual, name)]
     retuned = any(
         getattr(control.settings, name) != getattr(usual, name) for name in BASELINE.keys() - {"lr"}

@@ -16,17 +16,16 @@ from archlab.errors import ArchlabError, brief, unknown, warn
 from archlab.files import runs_dir, user_path
 from archlab.model.code import capture
 from archlab.runs.store import RunFolder
-from archlab.studies import lineup, shelf
+from archlab.studies import shelf, tuning
 from archlab.studies.adaptive import AdaptiveStudy
 from archlab.studies.compare import carry_out, compare
+from archlab.studies.entrants import Entrant, Specs, enter, read_variants
 from archlab.studies.plan import Plan, read_job, revived
-from archlab.studies.planning import check_one_measure, line_up
 from archlab.studies.seeds import read_seeds
 from archlab.studies.sequential import Design
 from archlab.studies.study import Study
 from archlab.studies.timing import Ratio
 from archlab.variant.protocols import find_protocol
-from archlab.variant.settings import Settings
 
 _HERE = {"workers": None, "cluster": None, "progress": True}
 _LISTED = [
@@ -41,7 +40,6 @@ _LISTED = [
     "verdicts",
     "caveats",
 ]
-_STAND_IN = "the control of the study"
 
 
 def _find(name: Any) -> Path:
@@ -166,49 +164,16 @@ def _shared_settings(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _with_variants(plan: Plan, specs: lineup.Specs, given: dict[str, Any]) -> Plan:
+def _with_variants(plan: Plan, specs: Specs, given: dict[str, Any]) -> Plan:
     if "ladder" in plan.script.arguments:
         raise ArchlabError("this is one rung of a ladder; ask for the longer ladder, which reuses its runs")
-    known = {search.label: search for search in plan.searches}
-    if clash := specs.keys() & known.keys():
-        raise ArchlabError(f"this study has {min(clash)} already; give the new one another label")
     shared = _shared_settings(plan, given)
     corpus, grid = shared.pop("corpus", None), shared.pop("grid", None) or {}
     if plan.searches[0].job.settings.task == "language" and corpus == plan.searches[0].job.corpus.origin:
         corpus = revived(plan.searches[0].job).corpus  # the very tokens, even if the file has moved
-    recipes = [lineup.recipe_of(spec, shared)[0] for spec in specs.values()]
-
-    def applies(name: str) -> bool:
-        """An option of the old variants' parts is not for the new ones to refuse."""
-        return name in (*Settings.model_fields, "size", "protocol", "options", "variant") or any(
-            recipe.takes(name) for recipe in recipes
-        )
-
-    shared = {name: x for name, x in shared.items() if applies(name) or callable(x)}
-    shared["options"] = {
-        k: x for k, x in shared.get("options", {}).items() if any(r.takes(k) for r in recipes)
-    }
-    grid = {name: x for name, x in grid.items() if applies(name)} or None
-    if any("model" in recipe.parts for recipe in recipes) and plan.searches[0].job.settings.embed_previous:
-        raise ArchlabError(
-            "a whole model's rivals must go without embed_previous, so compare it in a new study"
-        )
-    # Planning needs a control. The study's own may be code that is gone, so a plain one stands in.
-    listed = {_STAND_IN: {"variant": "baseline"}, **specs}
-    new, _, twins = line_up(
-        listed, corpus, shared, _STAND_IN, grid, plan.equal, plan.tune, plan.minutes, adding=True
-    )
-    searches, renamed = [*plan.searches], {}
-    for search in (search for search in new if search.label in (*specs, *twins.values())):
-        if search.label not in specs:  # a twin, which the study may have under any label
-            same = next((x.label for x in plan.searches if x.job.id == search.job.id), None)
-            name = "baseline" if search.label == _STAND_IN else search.label
-            renamed[search.label] = same or name + " (added)" * (name in known)
-            if same:
-                continue
-        searches.append(replace(search, label=renamed.get(search.label, search.label)))
-    check_one_measure([search.label for search in searches], [search.job for search in searches])
-    twins = {label: renamed.get(twin, twin) for label, twin in twins.items()}
+    earlier = [Entrant(search.label, search.point, search.job) for search in plan.searches]
+    entrants, _, twins = enter(specs, corpus, shared, plan.baseline, grid, plan.equal, plan.tune, earlier)
+    searches = [tuning.Search(*entrant) for entrant in entrants]
     script = copy.deepcopy(plan.script).add(specs, {"baseline": plan.baseline})
     return replace(plan, searches=searches, twins=plan.twins | twins, script=script)
 
@@ -233,7 +198,7 @@ def _with_seeds(plan: Plan, seeds: Any, study: Study) -> Plan:
 def extended(study: Study, variants: Any, seeds: Any, given: dict[str, Any]) -> Study:
     assert study.plan is not None
     plan, where = study.plan, _where(study._where, given)
-    if specs := lineup.read_variants(variants):
+    if specs := read_variants(variants):
         plan = _with_variants(plan, specs, given)
     elif given:
         raise unknown("argument", min(given), _HERE)

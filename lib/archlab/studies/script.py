@@ -1,7 +1,6 @@
 """A study's request as Python source, with the user's own code, so that it can be read and repeated."""
 
 import ast
-import dis
 import inspect
 import linecache
 import math
@@ -21,19 +20,13 @@ import numpy as np
 from torch import Tensor
 
 from archlab.files import visible
-from archlab.model.fingerprint import is_installed, nested_code
+from archlab.model.fingerprint import globals_read, is_installed, nested_code
 from archlab.variant import registry
 from archlab.variant.built_in import VARIANTS
+from archlab.variant.edits import same_code
 from archlab.variant.part_files import part_in_file
 
 _LARGEST_TENSOR = 4096  # numbers that are written out
-
-
-def _outline(code: CodeType) -> Any:
-    """What stays the same however a function was compiled, and seldom survives an edit."""
-    steps = dis.get_instructions(code)
-    kept = (x.argrepr for x in steps if x.opname in ("BINARY_OP", "COMPARE_OP"))
-    return code.co_names, [*kept], [x for x in code.co_consts if not isinstance(x, CodeType)]
 
 
 def _functions(value: Any) -> list[FunctionType]:
@@ -54,7 +47,7 @@ def _definition(value: Any) -> tuple[str, ast.AST] | None:
         lines = linecache.getlines(code.co_filename)
         with suppress(SyntaxError, ValueError):
             now = nested_code(compile(tree := ast.parse("".join(lines)), "", "exec"))
-            if not any(x.co_name == code.co_name and _outline(x) == _outline(code) for x in now):
+            if not any(x.co_name == code.co_name and same_code(x, code) for x in now):
                 return None
             nodes: list[Any] = list(ast.walk(tree))
             for node in reversed(nodes):
@@ -127,16 +120,9 @@ class _Writer:
         name = spec.get("variant", "baseline")
         if name in VARIANTS or name in registry.GALLERY.keys() - registry.REGISTERED.keys():
             return dict(spec)
-        recipe = registry.recipe(own := name.removesuffix(registry.TWIN))
-        keywords = {
-            "base": recipe.base,
-            **recipe.parts,
-            "layers": [*recipe.layers],
-            "options": recipe.options,
-        }
-        given = self._keywords(
-            {k: x for k, x in keywords.items() if x and x != "baseline"} | {**recipe.changes}
-        )
+        variant = registry.look_up(own := name.removesuffix(registry.TWIN))
+        base = {} if variant.base == "baseline" else {"base": variant.base}
+        given = self._keywords(base | variant.keywords)
         plain = self._declare(
             own.replace(".py:", " "), lambda x: f"archlab.register({x!r}, {given})", "variant "
         )
@@ -214,7 +200,7 @@ class _Writer:
         local = {x.id for x in names if isinstance(x.ctx, ast.Store)}
         local |= {x.arg for x in ast.walk(node) if isinstance(x, ast.arg)}
         local -= {
-            x for f in _functions(value) for code in nested_code(f.__code__) for x in _globals_read(code)
+            x for f in _functions(value) for code in nested_code(f.__code__) for x in globals_read(code)
         }
         used = (x.id for x in names if x.id in known and x.id not in local and known[x.id] is not value)
         bound = {name: self._bind(name, known[name]) for name in dict.fromkeys(used)}
@@ -250,10 +236,6 @@ def _spans(node: ast.Lambda, code: CodeType) -> bool:
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
     places = [(line or 0, column or 0) for line, _, column, last in code.co_positions() if last]
     return bool(places) and all(start <= place <= end for place in places)
-
-
-def _globals_read(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
 
 
 def _is_data(value: Any) -> bool:

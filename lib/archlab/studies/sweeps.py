@@ -1,7 +1,7 @@
 """Many runs at once. Whatever the store already has is not run again."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,23 +11,21 @@ import pandas as pd
 from pydantic import Field
 from torch.utils._pytree import tree_map
 
-from archlab.data.corpus import Corpus, DataConfig
 from archlab.errors import ArchlabError, warn
 from archlab.files import runs_dir
 from archlab.model.slots import name_of
 from archlab.options import Options
 from archlab.progress import progress_bar
+from archlab.runs.job import jobs_of, settings_of_corpus
 from archlab.runs.run import IN_TRAINING, Run, score_name
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
+from archlab.studies.entrants import listed, named_by
 from archlab.studies.executors import Executor, Local, Together
-from archlab.studies.lineup import listed, recipe_of, refuse_idle_in_all, shared_with
 from archlab.studies.live import LIVE
-from archlab.tasks.parsing.treebank import Treebank
 from archlab.tasks.selection import MEASURES
 from archlab.training.ranks import joined
-from archlab.variant.recipe import Recipe
-from archlab.variant.settings import Settings
+from archlab.variant.variant import Keywords, Variant, refuse_idle, refuse_unknown
 
 
 class _Request(Options):
@@ -125,49 +123,16 @@ def sweeper(
                 yield Sweeper(executor, bar, split, audit)
 
 
-def _without_others(
-    given: Any, recipe: Recipe, recipes: Sequence[Recipe], settings: Collection[str]
-) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        raise ArchlabError(f"options={given!r}: should be a dict of your part's options")
-    return {
-        name: value
-        for name, value in given.items()
-        if (name in settings and name not in ("layers", "parts"))
-        or callable(value)
-        or recipe.takes(name, settings)
-        or not any(r.takes(name, settings) for r in recipes)
-    }
-
-
-def read_jobs(
-    specs: Sequence[Mapping[str, Any]], corpus: CorpusLike | None, shared: Mapping[str, Any]
-) -> list[Job]:
-    """Each spec is settings, with its variant's name under `variant`. All are checked before any runs."""
-    jobs = []
-    loaded: dict[str, Corpus | Treebank] = {}
-    for spec in specs:
-        if not isinstance(spec, Mapping):
-            raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {spec!r}")
-    variants = [{"variant": "baseline", **shared, **spec}["variant"] for spec in specs]
-    recipes = [recipe_of(spec, shared)[0] for spec in specs]
-    for spec, variant, recipe in zip(specs, variants, recipes, strict=True):
-        # An option of one variant's part, given to all, is not for the others to refuse.
-        options = _without_others(shared.get("options") or {}, recipe, recipes, ())
-        settings = _without_others(shared_with(spec, shared), recipe, recipes, Settings.model_fields) | dict(
-            spec
-        )
-        if isinstance(own := spec.get("options") or {}, Mapping):
-            settings["options"] = {name: value for name, value in options.items() if name not in spec} | dict(
-                own
-            )
-        settings.pop("variant", None)
-        values = recipe.settings | settings
-        data = repr([values.get(name) for name in (*DataConfig.model_fields, "task", "tags", "protocol")])
-        jobs.append(Job.read(variant, loaded.get(data, corpus), settings))
-        if isinstance(read := jobs[-1].corpus, Corpus | Treebank):
-            loaded[data] = read
-    return jobs
+def _variants(runs: Sequence[Keywords], shared: Keywords) -> list[Variant]:
+    for run in runs:
+        if not isinstance(run, Mapping):
+            raise ArchlabError(f"each run is a dict of settings, such as {{'seed': 1}}, not {run!r}")
+    variants = [named_by(run, shared).with_keywords(run, shared) for run in runs]
+    refuse_unknown(shared, variants)
+    for run, variant in zip(runs, variants, strict=True):
+        refuse_idle(run, [variant])
+    refuse_idle(shared, variants)
+    return variants
 
 
 def _shown(given: Any) -> Any:
@@ -195,9 +160,9 @@ def sweep(
     runs = listed(runs)
     if not runs:
         raise ArchlabError("a sweep needs at least one run")
-    jobs = read_jobs(runs, corpus, settings)
-    refuse_idle_in_all(runs, settings, settings)
-    ruled = (job for job, spec in zip(jobs, runs, strict=True) if {**settings, **spec}.get("protocol"))
+    variants = _variants(runs, settings_of_corpus(corpus) | settings)
+    jobs = jobs_of(variants, corpus)
+    ruled = (job for job, variant in zip(jobs, variants, strict=True) if variant.protocol)
     for message in filter(None, dict.fromkeys(job.repeated_text for job in ruled)):
         warn(message)
     with sweeper(workers, cluster, progress, split, audit) as runner:

@@ -18,10 +18,10 @@ HELD: dict[str, list[Any]] = defaultdict(list)  # all that each name's parts hav
 _FIRST_SEEN: dict[tuple[int, str], tuple[Any, bytes]] = {}  # a file's source, by its import and a fingerprint
 
 
-def reached(recipe: Any) -> list[Any]:
-    """The user's classes and functions that a recipe's parts refer to."""
-    with suppress(ArchlabError):  # which is reported when that recipe is used
-        return [x for _, part in recipe.filled() for x in Fingerprint(part).definitions]
+def reached(variant: Any) -> list[Any]:
+    """The user's classes and functions that a variant's parts refer to."""
+    with suppress(ArchlabError):  # which is reported when that variant is used
+        return [x for _, part in variant.filled() for x in Fingerprint(part).definitions]
     return []
 
 
@@ -61,6 +61,11 @@ def _outlines(source: bytes) -> set[str]:
 def _outline(code: CodeType) -> str:
     steps, constants = outline(code)
     return repr((steps, [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants]))
+
+
+def same_code(one: CodeType, other: CodeType) -> bool:
+    """Whether two functions do the same, wherever each was compiled."""
+    return _outline(one) == _outline(other)
 
 
 @lru_cache(64)

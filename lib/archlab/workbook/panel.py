@@ -98,7 +98,7 @@ class Panel:
 
     def _list_variants(self, *_: Any) -> None:
         """The user's own come first. This runs after every cell, so a new one appears at once."""
-        names = tuple(dict.fromkeys([*reversed(registry.REGISTERED), *registry.names()]))
+        names = tuple(dict.fromkeys([*reversed(registry.REGISTERED), *registry.variants()]))
         if names != self.variants.options:
             chosen, self._listing = [name for name in self.variants.value if name in names], True
             self.variants.options = names
@@ -230,7 +230,9 @@ def panel(
     if not isinstance(corpus, str | None) and not hasattr(corpus, "__fspath__"):
         raise ArchlabError("the panel takes a corpus's name or path; for anything else, call compare")
     chosen = [*registry.REGISTERED][-1:] or ["classic"] if variants is None else variants
-    chosen = [chosen] if isinstance(chosen, str) else [*itertools.islice(chosen, len(registry.names()) + 1)]
-    if stray := [name for name in chosen if name not in registry.names()]:
-        raise unknown("variant", stray[0], registry.names())
+    chosen = (
+        [chosen] if isinstance(chosen, str) else [*itertools.islice(chosen, len(registry.variants()) + 1)]
+    )
+    if stray := [name for name in chosen if name not in registry.variants()]:
+        raise unknown("variant", stray[0], registry.variants())
     return Panel(chosen, corpus, protocol, settings)

@@ -1,10 +1,10 @@
-"""A user's part before anything is built: whether it suits its slot, and how a run records it."""
+"""What a part's signature shows before anything is built: its slot, its options, and any mistake."""
 
 import difflib
 import inspect
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from archlab.model.slots import (
     asked,
     name_of,
     named_arguments,
+    parameters,
     positional,
     underlying,
     unset_arguments,
@@ -29,6 +30,17 @@ from archlab.model.slots import (
 _POSITIONS = ("embed", "rotate", "bias")
 _DERIVED = {"head_dim", "layer_index", "vocab_size", "common", "config", "settings"}
 _SCHEDULED = ("lr", "weight_decay")  # an optimizer gets these in its groups, so they stay settings
+# The words from which people make a name for each size, as in `num_heads` or `hidden_dim`.
+_COUNT, _WIDTH = "n num nb count", "d dim dims dimension size width n num features channels units"
+_WORDS = {
+    "d_model": f"{_WIDTH} model embed embd embedding emb hidden in input normalized shape c",
+    "n_heads": f"{_COUNT} h head heads nhead nheads attention attn",
+    "head_dim": f"{_WIDTH} head headdim h dh k dk",
+    "d_ff": f"{_WIDTH} ff dff ffn mlp hidden hid h inner inter intermediate feed forward feedforward",
+    "n_layers": f"{_COUNT} layer layers depth blocks hidden",
+    "vocab_size": f"{_COUNT} vocab vocabulary v size token tokens classes embeddings",
+    "lr": "lr learning rate step size eta alpha",
+}
 
 
 def accepts(function: Any, count: int, names: Collection[str] = ()) -> bool:
@@ -179,3 +191,33 @@ def _one_spelling(options: Mapping[str, Any], arguments: Mapping[str, inspect.Pa
         key: whole(x, float if isinstance(defaults.get(key), float) else int) for key, x in options.items()
     }
     return {key: x for key, x in found.items() if key not in defaults or repr(x) != repr(defaults[key])}
+
+
+def check_sizes(parts: Iterable[tuple[str, Any]], settings: Any, options: Collection[str]) -> None:
+    """Refuse a part that would not be built at the size that it seems to be. `options` were given."""
+    sizes = settings.model_dump(include={"d_model", "n_heads", "n_layers", "max_seq_len"})
+    sizes |= {"d_ff": settings.ff_width, "layer_index": None}
+    for slot, part in parts:
+        _check_positions(slot, part)
+        chosen = {*options, *getattr(part, "keywords", ())}
+        for name, one in option_names(slot, part).items():
+            if name not in sizes.keys() - chosen or one.default in (one.empty, None, sizes[name]):
+                continue
+            if name != "max_seq_len" or one.default < sizes[name]:  # room to spare does no harm
+                raise ArchlabError(
+                    f"{name_of(part)} would keep its default {name}={one.default!r}, not get the model's; "
+                    f"remove the default, or choose a value with options={{{name!r}: ...}}"
+                )
+
+
+def _check_positions(slot: str, part: Any) -> None:
+    """An argument that has a default, and not a size's name, is an option in a size's place."""
+    for size, one in zip(positional(part, slot), parameters(part), strict=False):
+        if one.default is one.empty or size not in _WORDS or not SLOTS[slot].built:
+            continue
+        words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", one.name)}
+        if not words <= {*_WORDS[size].split()}:
+            raise ArchlabError(
+                f"{name_of(part)} gets {size} as its `{one.name}`, since sizes go by position; if that is an "
+                f"option, put it after the sizes or after a `*`, and if it is {size}, remove its default"
+            )

@@ -1,0 +1,326 @@
+"""A `Variant`: a built-in recipe, with the settings and the parts that the user has laid over it."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from archlab.errors import ArchlabError, brief, unknown
+from archlab.model.base_config import BY_LAYER
+from archlab.model.code import capture
+from archlab.model.slots import SLOTS, name_of, underlying
+from archlab.plugins import ideas
+from archlab.training.config import READ_AHEAD
+from archlab.variant import signatures
+from archlab.variant.baselines import FOR_MIXERS
+from archlab.variant.built_in import FAMILIES, SIZES, TWINS, VARIANTS
+from archlab.variant.edits import refuse_unloaded
+from archlab.variant.idle import OF_OPTIMIZERS, idle_settings, refuse_idle_layers
+from archlab.variant.part_files import part_in_file
+from archlab.variant.protocols import Protocol, find_protocol
+from archlab.variant.settings import Settings
+
+Keywords = Mapping[str, Any]
+_SETTINGS = Settings.model_fields.keys()
+
+
+class Place(NamedTuple):
+    slot: str
+    layer: int | None = None  # in the repeating pattern of `layers`; None is every layer
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`with_keywords` sorts what a user typed into these fields, and `settings` is what they come to."""
+
+    name: str
+    base: str  # the built-in recipe
+    changes: Keywords = field(default_factory=dict)  # settings, laid over the base's
+    parts: Mapping[Place, Any] = field(default_factory=dict)  # the user's classes and functions
+    options: Keywords = field(default_factory=dict)  # each goes to every part that takes it
+    protocol: Protocol | None = None
+    shared: Keywords = field(default_factory=dict)  # what its study gives to all, and so to its twin too
+
+    # From keywords to a variant
+
+    def with_keywords(self, own: Keywords, shared: Keywords | None = None) -> "Variant":
+        """With more settings, parts and options. `shared` ones are a study's, so some may be for others."""
+        keywords = self._offered(shared or {}) | dict(own)
+        options = {name: x for name, x in _options_in(shared or {}).items() if name not in own}
+        options |= _options_in(own)
+        keywords.pop("options", None)
+        if _is_stored(keywords):  # a run's own settings, whose parts are known by their fingerprints
+            Settings.check_names(keywords)
+            return Variant(self.name, self.base, keywords)
+        made, keywords = self.with_parts(keywords)
+        refuse_unknown(own, [made])
+        changes, protocol = dict(made.changes), made.protocol
+        if (size := keywords.pop("size", None)) is not None:
+            if not isinstance(size, str) or size not in SIZES:
+                raise unknown("size", size, SIZES)
+            changes |= SIZES[size]
+        for name, value in keywords.items():
+            if made._is_option(name):
+                options.setdefault(name, value)
+            elif name in _SETTINGS:
+                changes[name] = value
+            elif name == "protocol":
+                protocol = None if value is None else find_protocol(value)
+        options = {**made.options, **{name: x for name, x in options.items() if made.takes(name)}}
+        shared = self.shared if shared is None else shared
+        return replace(made, changes=changes, options=options, protocol=protocol, shared=shared)
+
+    def _offered(self, shared: Keywords) -> dict[str, Any]:
+        """A study's `optimizer="adamw"` is for the variants with no optimizer of their own, and so on."""
+        for_others = {name for name, x in shared.items() if name != "task" and self._takes_part_out(name, x)}
+        return {name: x for name, x in shared.items() if name not in for_others and name != "variant"}
+
+    def _takes_part_out(self, slot: str, value: Any) -> bool:
+        """Whether this names a built-in choice for a slot that a part fills, as `norm="layer"` does."""
+        named = isinstance(value, str) and not _is_part(value)
+        return named and Place(slot) in self.parts and not self.takes(slot)
+
+    def with_parts(self, keywords: Keywords) -> tuple["Variant", dict[str, Any]]:
+        """This variant with the parts and the `layers` among the keywords, and the other keywords."""
+        keywords = dict(keywords)
+        if _is_part(keywords.get("kernel")) and _is_part(keywords.get("mixer")):
+            raise ArchlabError(
+                "a mixer replaces the whole attention layer, so give a kernel or a mixer, not both"
+            )
+        made = self
+        # What a part's constructor names is still its option, even if a slot has that name.
+        for slot in [slot for slot in SLOTS if _is_part(keywords.get(slot))]:
+            if callable(keywords[slot]) or not made.takes(slot):
+                made = made._with_part(slot, keywords.pop(slot))
+        made = made.without([Place(name) for name, x in keywords.items() if made._takes_part_out(name, x)])
+        for slot in keywords.keys() & SLOTS.keys() - _SETTINGS:
+            if not made.takes(slot) and (value := keywords.pop(slot)) is not None:
+                signatures.check(slot, value)  # which refuses it, since it is no part
+        layers = keywords.get("layers")
+        # A part that names `layers` takes it, and one with `**options` takes whatever is no pattern.
+        is_option = "layers" in made.arguments or (made.takes("layers") and not _is_pattern(layers))
+        if layers is not None and not is_option:
+            made = made._with_layers(keywords.pop("layers"))
+        return made, keywords
+
+    def _with_part(self, slot: str, given: Any) -> "Variant":
+        part = _checked(slot, given)
+        made = self.without(map(Place, ("kernel", "mixer") if slot in ("kernel", "mixer") else (slot,)))
+        if slot in ("mixer", "block") and not signatures.is_positioned(slot, part):
+            if made.base in ("baseline", "mixer-twin"):
+                made = replace(made, base="mixer-twin")
+            else:
+                made = replace(made, changes={**FOR_MIXERS, **made.changes})
+        return replace(made, parts={**made.parts, Place(slot): part})
+
+    def _with_layers(self, pattern: Any) -> "Variant":
+        """Its parts join `parts`, and its built-in choices become the setting `layers`."""
+        if not pattern or not _is_pattern(pattern):
+            example = "[{'mixer': Mine}, {}]"
+            raise ArchlabError(f"layers={brief(pattern)}: should be a list of dicts, such as {example}")
+        known = {*BY_LAYER, *(name for name, slot in SLOTS.items() if slot.by_layer)}
+        made = self.without(place for place in self.parts if place.layer is not None)
+        parts, choices = dict(made.parts), [dict[str, str]() for _ in pattern]
+        for layer, entry in enumerate(pattern):
+            for name, choice in entry.items():
+                if name not in known:
+                    raise unknown("slot in layers:", name, known)
+                if name in BY_LAYER and isinstance(choice, str) and not _is_part(choice):
+                    choices[layer][name] = choice
+                elif name in SLOTS:
+                    parts[Place(name, layer)] = _checked(name, choice)
+                else:
+                    raise ArchlabError(
+                        f"{name} in layers names a built-in choice; yours goes in kernel or mixer"
+                    )
+            if hasattr(underlying(positions := parts.get(Place("positions", layer))), "embed"):
+                raise ArchlabError(f"{name_of(positions)}.embed acts before all layers, not in one of them")
+        return replace(made, parts=parts, changes={**made.changes, "layers": choices})
+
+    def without(self, places: Iterable[Place]) -> "Variant":
+        """Without the parts in these places, and the options that only they took."""
+        gone = set(places)
+        kept = replace(self, parts={k: x for k, x in self.parts.items() if k not in gone}, options={})
+        return replace(kept, options={name: x for name, x in self.options.items() if kept.takes(name)})
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """What `with_keywords` takes to make this variant from its base."""
+        found = dict(self.changes)
+        if layers := [dict(entry) for entry in found.get("layers") or ()]:
+            found["layers"] = layers
+        for (slot, layer), part in self.parts.items():
+            (found if layer is None else layers[layer])[slot] = part
+        return found | ({"options": dict(self.options)} if self.options else {})
+
+    # Its parts' options
+
+    def filled(self) -> Iterator[tuple[str, Any]]:
+        """Each slot that has a user's part, and that part."""
+        return ((place.slot, part) for place, part in self.parts.items())
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """What its parts take by name."""
+        return {name: x for pair in self.filled() for name, x in signatures.option_names(*pair).items()}
+
+    def takes(self, name: str, flat: bool = False) -> bool:
+        """Whether `name` is an option. As a `flat` keyword, `**options` does not take a setting's name."""
+        settings = _SETTINGS if flat else ()
+        return name in self.options or any(signatures.takes(*pair, name, settings) for pair in self.filled())
+
+    def _is_option(self, name: str) -> bool:
+        """Of a flat keyword. A name that is both is the setting, unless that could reach nothing."""
+        if name in OF_OPTIMIZERS:
+            return Place("optimizer") in self.parts and self.takes(name)
+        return (name not in _SETTINGS or name in ("parts", "layers")) and self.takes(name, flat=True)
+
+    # From a variant to its settings
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Every setting, checked, with a record of each part. A change that would do nothing is left out."""
+        signatures.check_sizes(self.filled(), self._as_asked, self.options)
+        if len(layers := self._as_asked.layers or ()) > self._as_asked.n_layers:
+            raise ArchlabError(
+                f"{self.name} lists {len(layers)} layers, more than n_layers={self._as_asked.n_layers}, "
+                "so the last would be left out; shorten the list, or raise n_layers"
+            )
+        return self._acting
+
+    @cached_property
+    def idle(self) -> dict[str, str]:
+        """The changes that would do nothing, each with the reason and the remedy."""
+        if _is_stored(self.changes):
+            return {}
+        refuse_idle_layers(self.name, self._as_asked, [*self.filled()])
+        return idle_settings(self.changes, self._as_asked, [*self.filled()])
+
+    @cached_property
+    def _as_asked(self) -> Settings:
+        return self._read(self.changes)
+
+    @cached_property
+    def _acting(self) -> Settings:
+        acting = {name: x for name, x in self.changes.items() if name not in self.idle}
+        return self._read(acting) if self.idle else self._as_asked
+
+    def _read(self, changes: Keywords) -> Settings:
+        values = VARIANTS[self.base] | dict(changes)
+        if self.parts:
+            values["parts"] = self._records
+        if task := self.parts.get(Place("task")):
+            values["task"] = "own"
+            if values.get("vocab_size") is None:
+                values["vocab_size"] = signatures.stated_vocabulary(task)
+        if self.protocol:
+            values = self.protocol.under(values, Place("model") in self.parts, keep_rate="lr" in changes)
+        if values.get("task") in READ_AHEAD:
+            values.setdefault("causal", False)
+        return Settings.read(values)
+
+    @cached_property
+    def _records(self) -> list[dict[str, Any]]:
+        """Of its parts, with their code as it is now."""
+        places = sorted(
+            self.parts, key=lambda place: (-1 if place.layer is None else place.layer, place.slot)
+        )
+        parts = [self.parts[place] for place in places]
+        refuse_unloaded(parts)
+        return [
+            signatures.record(place.slot, part, fingerprint, self.options, _SETTINGS) | {"layer": place.layer}
+            for place, part, fingerprint in zip(places, parts, capture(*parts), strict=True)
+        ]
+
+    # Its control
+
+    def twin(self, tuned: bool = False) -> "Variant | None":
+        """The plain model that differs from this one by its idea alone. None if it is plain itself.
+
+        One that is to be `tuned` searches from its own usual rate, and does not follow this one's.
+        """
+        for_all = Variant(self.base, self.base).with_keywords({}, self.shared)
+        ideas_own = [
+            place
+            for place, part in self.parts.items()
+            if place.slot != "task" and part is not for_all.parts.get(place)
+        ]
+        if ideas_own or self.changes.get("layers") != for_all.changes.get("layers"):
+            base, followed = self.base, {name: x for name, x in self.changes.items() if name != "layers"}
+        elif self.base in TWINS:
+            base = TWINS[self.base]
+            followed = {name: x for name, x in self.changes.items() if not _is_the_idea(self.base, name, x)}
+        else:
+            return None
+        if tuned:
+            followed.pop("lr", None)
+        plain = self.without(ideas_own)
+        restored = {k: x for k, x in for_all.parts.items() if k in ideas_own or k.layer is not None}
+        return replace(
+            plain,
+            name=base,
+            base=base,
+            changes={**for_all.changes, **followed},
+            parts={**plain.parts, **restored},
+            options={**for_all.options, **plain.options},
+        )
+
+
+def refuse_unknown(keywords: Keywords, variants: Sequence[Variant]) -> None:
+    """Refuse a keyword that none of these variants takes."""
+    arguments = [name for variant in variants for name in variant.arguments]
+    for name in _options_in(keywords):
+        if not any(variant.takes(name) for variant in variants):
+            raise unknown(f"option of {variants[0].name}:", name, arguments)
+    for name in keywords:
+        known = name in (*_SETTINGS, *SLOTS, "size", "protocol", "options", "variant")
+        if not known and not any(variant.takes(name, flat=True) for variant in variants):
+            error = unknown("setting", name, [*_SETTINGS, *arguments, *SLOTS, "protocol"])
+            if any(variant.takes(name) for variant in variants):
+                raise ArchlabError(f"{error} If it is your part's, pass options={{{name!r}: ...}}")
+            raise error
+
+
+def refuse_idle(names: Collection[str], variants: Sequence[Variant]) -> None:
+    """Refuse a setting that acts on none of these variants, unless it only repeats the value they have."""
+    idle = [variant.idle for variant in variants]  # which also checks their settings
+    for name in names:
+        if all(name in its for its in idle):
+            for variant in variants:
+                if getattr(variant._as_asked, name) != getattr(variant._acting, name):
+                    or_option = f", or pass options={{{name!r}: ...}}" if name in variant.arguments else ""
+                    raise ArchlabError(
+                        f"{name} has no effect on {variant.name} {variant.idle[name]}{or_option}"
+                    )
+
+
+def _is_the_idea(variant: str, setting: str, value: Any) -> bool:
+    """Whether a setting belongs to a built-in variant's family, or is one that its recipe changes."""
+    family = [idea for idea in ideas().values() if idea.family == FAMILIES[variant]]
+    ours = any(setting in idea.settings or value in idea.choices.get(setting, ()) for idea in family)
+    return ours or VARIANTS[variant].get(setting) != VARIANTS[TWINS[variant]].get(setting)
+
+
+def _options_in(keywords: Keywords) -> dict[str, Any]:
+    if not isinstance(options := keywords.get("options") or {}, Mapping):
+        raise ArchlabError(f"options={brief(options)}: should be a dict of your part's options")
+    return dict(options)
+
+
+def _is_part(value: Any) -> bool:
+    return callable(value) or (isinstance(value, str) and ".py:" in value)
+
+
+def _is_pattern(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(entry, Mapping) for entry in value)
+
+
+def _is_stored(keywords: Keywords) -> bool:
+    parts = keywords.get("parts")
+    return _is_pattern(parts) and any("code" in part for part in keywords["parts"])
+
+
+def _checked(slot: str, given: Any) -> Any:
+    part = part_in_file(given) if isinstance(given, str) and ".py:" in given else given
+    signatures.check(slot, part)
+    return part
