@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import archlab
 from archlab import files
-from archlab.data import preparation, sources, tokenizers
+from archlab.data import cache, sources, tokenizers
 from archlab.data import text as text_module
 from helpers import prose
 
@@ -169,7 +169,7 @@ def test_the_cache_is_reused_rebuilt_when_damaged_and_never_stale(text, monkeypa
     ids = first.train.clone()
     first.train[0] = 99  # a private mapping: this must not reach the file
     with monkeypatch.context() as patch:
-        patch.setattr(preparation, "of_text", lambda *_: pytest.fail("prepared again"))
+        patch.setattr(cache, "of_text", lambda *_: pytest.fail("prepared again"))
         assert torch.equal(archlab.load_corpus(text).train, ids)
     (first.folder / "train.ids").write_bytes(b"\0" * 4 * len(ids))
     assert torch.equal(archlab.load_corpus(text).train, ids)

@@ -14,7 +14,8 @@ import archlab
 from archlab.data import overlap, token_files
 from archlab.data.tokenizers import ByteTokenizer
 from archlab.files import json_hash, runs_dir
-from archlab.tasks.selection import make_task, stored_data
+from archlab.runs.store import stored_data
+from archlab.tasks.selection import make_task
 from helpers import TINY, prose
 
 pytestmark = pytest.mark.filterwarnings("ignore:the tokenizer of")
@@ -155,9 +156,9 @@ def test_a_run_that_scored_its_repeats_keeps_that_measure_and_another_hash(tmp_p
         earlier = {name: corpus.index[name] for name in ("vocab_size", "splits", "sha256")}
         (corpus.folder / "index.json").write_text(json.dumps(earlier))
     shutil.rmtree(corpus.origin if cached else runs_dir() / ".tokens")
-    found = stored_data(stored, run.read_settings())
-    assert found.hash == stored["hash"] != corpus.hash
     with pytest.warns(archlab.ArchlabWarning, match="stored with such passages scored"):
-        scores = make_task(found, run.read_settings()).score(run.model, "valid")
+        found = stored_data(stored, run.read_settings())
+    assert found.hash == stored["hash"] != corpus.hash
+    scores = make_task(found, run.read_settings()).score(run.model, "valid")
     assert scores["loss"] == pytest.approx(loss_by_hand(run.model, found.valid, ()))
     assert scores["left_out"] == 0 and scores["bits_per_byte"] > 0

@@ -12,6 +12,7 @@ import archlab
 from archlab import ArchlabError, ArchlabWarning
 from archlab.cli import main
 from archlab.model.cost import count_parameters
+from archlab.runs.migrate import as_scored
 from archlab.runs.parsers import parser_settings
 from archlab.runs.train import Job
 from archlab.tasks.parsing.conllu import read_conllu
@@ -266,6 +267,6 @@ def test_passages_that_training_has_too_are_not_scored_and_short_sentences_are(s
     scores = archlab.train_parser(treebank, **SMALL).evaluate("valid")
     assert (scores["sentences"], scores["shared_sentences"], scores["left_out_sentences"]) == (3, 1, 20)
     assert "20 valid sentence(s) repeat the training text" in treebank.caveat
-    assert len(treebank.as_stored(treebank.whole.hash).trees("valid").lengths) == 23
+    assert len(as_scored(treebank, treebank.whole.hash).trees("valid").lengths) == 23
     with pytest.raises(ArchlabError, match="the whole valid split"):
         load_treebank({"train": train, "dev": train})

@@ -160,6 +160,20 @@ def runs(as_json: bool) -> None:
     show(as_json, table, text)
 
 
+@cli.command()
+@click.option("--clean", is_flag=True, help="List the runs and tokens that no saved study needs.")
+@click.option("--delete", is_flag=True, help="With --clean, delete them.")
+@click.option("--keep", multiple=True, metavar="RUN", help="With --clean, a run to keep. May be repeated.")
+@json_flag
+def store(clean: bool, delete: bool, keep: Sequence[str], as_json: bool) -> None:
+    """Show the size of the run store, or free what no study needs."""
+    if (delete or keep) and not clean:
+        raise ArchlabError("--delete and --keep go with --clean")
+    table = archlab.clean_store(delete=delete, keep=keep) if clean else archlab.store_size()
+    if as_json or len(table):
+        show(as_json, table, table.to_string(index=False, float_format="{:,.1f}".format))
+
+
 @cli.command(cls=WithSettings, fields=model_fields)
 @click.argument("variant", default="baseline")
 @click.option("--vocab-size", default=65)

@@ -1,30 +1,24 @@
 """A tokenized corpus: prepared once, then memory-mapped."""
 
-import json
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
-from archlab.data import catalogue, layout, objects, preparation, sources, token_files
+from archlab.data import cache, catalogue, layout, objects, sources, token_files
 from archlab.data.config import DataConfig as DataConfig
 from archlab.data.hub import pretrained_tokenizer
-from archlab.data.preparation import FILES, Index
 from archlab.data.splits import SPLITS
 from archlab.data.tokenizers import TOKENIZERS, Tokenizer
 from archlab.errors import ArchlabError, unknown, warn
-from archlab.files import file_hash, json_hash, read_json, runs_dir, user_path, write_atomically, writing_to
+from archlab.files import user_path
 
-# Raise this when the same files would give other tokens, or the cache's layout changes.
-PREPARATION = 5
 _TOKEN_FILES = " (token files)"  # ends their name, which is all that a stored study knows of them
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
@@ -39,29 +33,16 @@ class Corpus:
     origin: str
     config: DataConfig
     folder: Path
-    index: Index
-    scored_whole: bool = False  # as by the runs that were stored before repeats were left out
+    index: cache.Index
 
     @property
     def hash(self) -> str:
-        """Of the tokens, the tokenizer and how they are scored, however the text was saved."""
-        scoring = {
-            "repeats": {split: spans for split in SPLITS if (spans := self.repeats(split))},
-            "lossy": [split for split in SPLITS if not self.has_bytes(split)],
-            "token files": "pieces" in self.index,
-        }
-        unusual = {name: value for name, value in scoring.items() if value and not self.scored_whole}
-        return json_hash(self.index["sha256"] | unusual)
-
-    def as_stored(self, stored_hash: str) -> Self:
-        """Scored as the runs with that hash were, so that their old and new scores compare."""
-        whole = replace(self, scored_whole=True)
-        return whole if self.hash != stored_hash == whole.hash else self
+        return cache.corpus_hash(self.index)
 
     @property
     def files(self) -> tuple[str, ...]:
         """Those in `folder`."""
-        return _files(self.index)
+        return cache.files_of(self.index)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -80,25 +61,30 @@ class Corpus:
 
     def repeats(self, split: str) -> list[list[int]]:
         """The [start, stop] of each passage that is left out of the score, since training has it too."""
-        return [] if self.scored_whole else self.index["repeats"].get(split, [])
+        return self.index["repeats"].get(split, [])
 
     def has_bytes(self, split: str) -> bool:
         """Whether the tokens spell the split's whole text, without which bits per byte would be false."""
         return bool(self.index["lossless"][split])
 
     @property
-    def caveat(self) -> str:
-        """A sentence on how much held-out text repeats the training text, or "" if none does."""
-        shares = [
+    def repeated_shares(self) -> str:
+        """In words, how much of each held-out split repeats the training text, or "" if none does."""
+        return " and ".join(
             f"{max(counts['repeated'] / counts['tokens'], 0.0001):.2%} of the {name} split"
             for split, name in _SPLIT_NAMES.items()
             if (counts := self.counts(split))["repeated"]
-        ]
-        whole = (
-            "These runs were stored with such passages scored, which rewards memorising; train them again."
         )
-        then = whole if self.scored_whole else "Those passages are left out of the scores."
-        return f"In {self.name}, the training text also holds {' and '.join(shares)}. {then}" * bool(shares)
+
+    @property
+    def caveat(self) -> str:
+        """A sentence on the held-out text that is not scored, or "" if all of it is."""
+        if not self.repeated_shares:
+            return ""
+        return (
+            f"In {self.name}, the training text also holds {self.repeated_shares}. "
+            "Those passages are left out of the scores."
+        )
 
     def ids(self, split: str) -> Tensor:
         """[N] int32. Mapped afresh each time, so pages once read do not pile up in memory."""
@@ -135,7 +121,7 @@ class Corpus:
         sizes = " / ".join(f"{self.counts(split)['tokens']:,}" for split in SPLITS)
         by = f" by {name}" if (name := read_by(self.name, self.config.tokenizer)) else ""
         repeated = " / ".join(f"{self.counts(split)['repeated']:,}" for split in _SPLIT_NAMES)
-        left_out = f"; {repeated} held-out tokens repeat training" * bool(self.caveat)
+        left_out = f"; {repeated} held-out tokens repeat training" if self.caveat else ""
         return f"Corpus({self.name!r}{by}: {sizes} tokens, {self.vocab_size:,} types{left_out})"
 
 
@@ -190,7 +176,7 @@ def _existing(corpus: str | os.PathLike[str]) -> Path:
     if str(corpus) and (path.is_file() or path.is_dir()):
         return path.absolute().resolve() if path.name in ("", "..") else path.absolute()
     if path.suffix or len(path.parts) > 1:
-        hint = "; pass the folder as the corpus, and the pattern as train_files" * ("*" in str(path))
+        hint = "; pass the folder as the corpus, and the pattern as train_files" if "*" in str(path) else ""
         raise ArchlabError(f"no text file or folder at {path.absolute()}{hint}")
     raise unknown("corpus", str(corpus), [catalogue.EMBEDDED, *catalogue.CATALOGUE])
 
@@ -225,7 +211,7 @@ def _of_files(path: Path, config: DataConfig, pretrained: Tokenizer | None) -> C
 
 def _of_text(source: sources.Source, config: DataConfig, pretrained: Tokenizer | None) -> Corpus:
     key = [source.fingerprint, pretrained.state if pretrained else config.tokenizer, config.vocab_size]
-    folder, index = _cached(key, partial(preparation.of_text, source, config, pretrained))
+    folder, index = cache.prepared(key, partial(cache.of_text, source, config, pretrained))
     train, valid = index["splits"]["train"], index["splits"]["valid"]
     if (unseen := valid["unknown"] / valid["tokens"]) > 0.01 and not train["unknown"]:
         warn(
@@ -254,48 +240,5 @@ def _of_token_files(path: Path, groups: layout.Groups, config: DataConfig, named
     tokens = token_files.cut_tokens(groups, config.dtype, tokenizer)
     stamps = [((its := x.stat()).st_size, its.st_mtime_ns, its.st_ctime_ns) for x in chain(*groups.values())]
     key = [[its.pieces for its in tokens.values()], stamps, tokenizer and tokenizer.state]
-    folder, index = _cached(key, partial(preparation.of_tokens, path.name, tokens, tokenizer))
+    folder, index = cache.prepared(key, partial(cache.of_tokens, path.name, tokens, tokenizer))
     return Corpus(path.name + _TOKEN_FILES, str(path), config, folder, index)
-
-
-def cached_corpus(stored: dict[str, Any], config: DataConfig) -> Corpus | None:
-    """The very tokens that a run's record of its corpus stands for, if the cache still has them."""
-    for path in (runs_dir() / ".tokens").glob("*/index.json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            index = read_json(path.read_bytes())
-            found = Corpus(stored["name"], stored["origin"], config, path.parent, index)
-            if (
-                "repeats" not in index
-                and json_hash(index["sha256"]) == stored["hash"]
-                and _is_whole_text(found)
-            ):
-                found = replace(found, index=preparation.brought_up_to_date(index, path.parent))
-            if (found := found.as_stored(stored["hash"])).hash == stored["hash"] and _is_whole_text(found):
-                return found
-    return None
-
-
-def _is_whole_text(corpus: Corpus) -> bool:
-    return "pieces" not in corpus.index and _cached_index(corpus.folder) is not None
-
-
-def _cached(key: list[Any], prepare: Callable[[Path], Index]) -> tuple[Path, Index]:
-    folder = runs_dir() / ".tokens" / json_hash([*key, PREPARATION])[:16]
-    if (index := _cached_index(folder)) is None:
-        with writing_to(folder), FileLock(folder / ".lock"):
-            if (index := _cached_index(folder)) is None:
-                index = prepare(folder)
-                write_atomically(folder / "index.json", json.dumps(index).encode())
-    return folder, index
-
-
-def _files(index: Index) -> tuple[str, ...]:
-    return FILES[:1] if "pieces" in index else FILES
-
-
-def _cached_index(folder: Path) -> Index | None:
-    try:
-        index: Index = read_json((folder / "index.json").read_bytes())
-        return index if all(index["sha256"][x] == file_hash(folder / x) for x in _files(index)) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None

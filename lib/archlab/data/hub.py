@@ -19,10 +19,10 @@ _END_OF_TEXT = "<|endoftext|>"
 
 def pretrained_tokenizer(name: Name) -> Tokenizer:
     """From a Hugging Face name, a folder or a `tokenizer.json`. It has `.encode(text)` and `.decode(ids)`."""
-    given = isinstance(name, str | os.PathLike) and user_path(name).is_file()
-    path = user_path(name) if given else find_file(name, "tokenizer.json", "vocab.json")
+    is_file = isinstance(name, str | os.PathLike) and user_path(name).is_file()
+    path = user_path(name) if is_file else find_file(name, "tokenizer.json", "vocab.json")
     state = read_json(path)
-    merges = find_file(path.parent if given else name, "merges.txt") if path.name == "vocab.json" else None
+    merges = find_file(path.parent if is_file else name, "merges.txt") if path.name == "vocab.json" else None
     try:
         state = _from_merges(state, merges) if merges else state
         # These suit batches for one model. They would cut a corpus short, or change it on every reading.
@@ -38,7 +38,7 @@ def _from_merges(vocabulary: dict[str, int], merges: Path) -> dict[str, Any]:
     lines = merges.read_text("utf-8-sig").splitlines()
     pairs: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
     model = tokenizers.ByteLevelBPETokenizer(vocabulary, pairs)
-    model.add_special_tokens([_END_OF_TEXT] * (_END_OF_TEXT in vocabulary))
+    model.add_special_tokens([_END_OF_TEXT] if _END_OF_TEXT in vocabulary else [])
     return dict(json.loads(model.to_str()))
 
 

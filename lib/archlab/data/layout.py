@@ -138,10 +138,9 @@ def _largest(kinds: dict[str, list[Path]]) -> str:
 
 def _names(folder: Path, files: Iterable[Path], of_folders: bool = False) -> dict[Path, str]:
     """For each, the outermost that speaks of a split, so train/the-driving-test.txt is for training."""
-    parts = {
-        file: file.relative_to(folder).parent.parts + (unpacked_name(file).stem, file.name) * (not of_folders)
-        for file in files
-    }
+    parts = {file: file.relative_to(folder).parent.parts for file in files}
+    if not of_folders:
+        parts = {file: (*its, unpacked_name(file).stem, file.name) for file, its in parts.items()}
     spaced = unglued({*chain(*parts.values())})
     return {file: next(filter(splits_in, (spaced[x] for x in its)), "") for file, its in parts.items()}
 
@@ -240,4 +239,5 @@ def _check_alike(folder: Path, by_words: dict[tuple[str, ...], Path]) -> None:
 
 
 def _some(folder: Path, files: Collection[Path]) -> str:
-    return ", ".join([file.relative_to(folder).as_posix() for file in files][:3]) + ", ..." * (len(files) > 3)
+    names = [file.relative_to(folder).as_posix() for file in files]
+    return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])

@@ -16,13 +16,14 @@ from typing import Any
 import pandas as pd
 
 from archlab.data import layout, sources
-from archlab.data.records import texts_of
 from archlab.data.splits import SPLITS, other_words, split_of
+from archlab.data.tables import texts_of
 from archlab.data.text import suffix
 from archlab.errors import ArchlabError, first_line
 from archlab.files import file_hash, json_hash, move, runs_dir, writing_to
 
-_PREFIX, _FOLDER = "hf:", ".texts"
+FOLDER = ".texts"  # in the run store
+_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^/]+)?")
 # By id, each one that can be read only once, and its folder. Holding it keeps its id from being reused.
 _used_up: dict[int, tuple[Any, Path | None]] = {}
@@ -39,9 +40,9 @@ def is_dataset_name(corpus: object) -> bool:
     return corpus.startswith(_PREFIX) or not as_path
 
 
-def _load_dataset(given: str) -> Any:
-    name, _, subset = given.removeprefix(_PREFIX).partition(":")
-    no_file = f"there is no file or folder {given}, and"
+def _load_dataset(corpus: str) -> Any:
+    name, _, subset = corpus.removeprefix(_PREFIX).partition(":")
+    no_file = f"there is no file or folder {corpus}, and"
     try:
         import datasets
     except ImportError:
@@ -78,7 +79,7 @@ def _size_of_files(builder: Any) -> int:
 def in_this_store(path: Path) -> Path:
     """A stored text's folder is named by its hash, so it is found again wherever the store has moved."""
     here = runs_dir().joinpath(*path.parts[-3:])
-    return here if path.parts[-3:-2] == (_FOLDER,) and here.is_dir() else path
+    return here if path.parts[-3:-2] == (FOLDER,) and here.is_dir() else path
 
 
 def stored_text(corpus: Any, column: str | None) -> Path:
@@ -91,7 +92,7 @@ def stored_text(corpus: Any, column: str | None) -> Path:
     parts = _by_split(_load_dataset(corpus) if name is not None else corpus)
     name = name or getattr(getattr(parts["train"], "info", None), "dataset_name", None)
     name = re.sub(r"[^\w-]+", "-", name).strip("-")[-60:] if isinstance(name, str) else "given-text"
-    root = runs_dir() / _FOLDER
+    root = runs_dir() / FOLDER
     if once := any(isinstance(rows, Iterator) for rows in parts.values()):
         _used_up[id(corpus)] = corpus, None
     with writing_to(root), tempfile.TemporaryDirectory(dir=root) as scratch:

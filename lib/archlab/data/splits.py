@@ -23,13 +23,13 @@ class Cut(NamedTuple):
     stop: int = 100
 
 
-def cuts(given: Collection[str]) -> dict[str, Cut]:
+def cuts(parts: Collection[str]) -> dict[str, Cut]:
     """By split. Held-out text is never trained on, and test text is never explored on."""
-    if "valid" in given and "test" in given:
+    if "valid" in parts and "test" in parts:
         return {split: Cut(split) for split in SPLITS}
-    if "valid" in given:
+    if "valid" in parts:
         return {"train": Cut("train"), "valid": Cut("valid", 0, 50), "test": Cut("valid", 50)}
-    if "test" in given:
+    if "test" in parts:
         return {"train": Cut("train", 0, 95), "valid": Cut("train", 95), "test": Cut("test")}
     return {"train": Cut("train", 0, 90), "valid": Cut("train", 90, 95), "test": Cut("train", 95)}
 

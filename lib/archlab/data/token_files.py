@@ -56,7 +56,8 @@ class Tokens:
         pieces = []
         for (path, offset, length, width), begins in zip(self.pieces, self._starts.tolist(), strict=False):
             first, last = max(start - begins, 0), min(stop - begins, length)
-            pieces += [Piece(path, offset + first * width, last - first, width)] * (last > first)
+            if last > first:
+                pieces.append(Piece(path, offset + first * width, last - first, width))
         return Tokens(pieces)
 
     def blocks(self) -> Iterator[np.ndarray]:
@@ -96,7 +97,7 @@ def _piece(file: Path, dtype: str | None, tokenizer: Tokenizer | None) -> Piece:
         for width in [stated] if stated else (2, 4) if magic == _MAGIC[0] else (4,):
             if size == _HEADER_BYTES + count * width:
                 return Piece(str(file), _HEADER_BYTES, count, width)
-        as_stated = f" for dtype={dtype!r}" * bool(dtype)
+        as_stated = f" for dtype={dtype!r}" if dtype else ""
         raise ArchlabError(
             f"{file} should hold {count:,} tokens by its header, and has another size{as_stated}"
         )
@@ -139,19 +140,19 @@ def cut_tokens(
     groups: dict[str, list[Path]], dtype: str | None, tokenizer: Tokenizer | None
 ) -> dict[str, Tokens]:
     """By split."""
-    given = {part: Tokens([_piece(x, dtype, tokenizer) for x in its]) for part, its in groups.items()}
+    parts = {part: Tokens([_piece(x, dtype, tokenizer) for x in its]) for part, its in groups.items()}
     pieces = {
         piece.width: piece
-        for its in given.values()
+        for its in parts.values()
         for piece in its.pieces
         if piece.length and not piece.offset
     }
     if len(pieces) > 1:
         names = " and ".join(piece.path for piece in pieces.values())
         raise ArchlabError(f"{names} seem to hold ids of different widths; set dtype, as in dtype='uint16'")
-    cuts, found = splits.cuts(given), {}
+    cuts, found = splits.cuts(parts), {}
     for split, (part, *shares) in cuts.items():
-        whole = given[part]
+        whole = parts[part]
         # Each stretch that is held out is measured back from the end, and has its limit.
         each = _HELD_OUT / (5 if part == "train" else 50)
         start, stop = (max(len(whole) * x // 100, len(whole) - round((100 - x) * each)) for x in shares)

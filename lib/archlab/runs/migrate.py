@@ -9,7 +9,12 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from archlab.errors import ArchlabError
+from archlab.data import cache
+from archlab.data.corpus import Corpus
+from archlab.data.overlap import find_repeats
+from archlab.data.splits import SPLITS
+from archlab.data.tokenizers import Tokenizer
+from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash
 from archlab.model.code import KNOWN, capture, code_of
 from archlab.model.fingerprint import (
@@ -20,6 +25,7 @@ from archlab.model.fingerprint import (
     nested_code,
     version,
 )
+from archlab.tasks.parsing.treebank import Treebank
 from archlab.variant import registry
 from archlab.variant.settings import Settings
 
@@ -134,3 +140,48 @@ class _FirstFingerprint(Fingerprint):
                 self._module(value, tuple(other for other in attributes if other != name))
             elif name in attributes or not (attributes or name.startswith("__")):
                 self._add(name, value)
+
+
+def corpus_hashes(index: cache.Index) -> set[str]:
+    """Each hash by which a run may know these cached tokens. Format 1 hashed the files alone."""
+    today = {cache.corpus_hash(index)} if "repeats" in index else set()
+    return today | {json_hash(index["sha256"])}
+
+
+def token_index(index: cache.Index, folder: Path) -> cache.Index:
+    """Format 1 noted neither the repeats nor whether tokens lose text, and that text may be gone by now."""
+    if "repeats" in index:
+        return index
+    tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_bytes())
+    lossless = {x: tokenizer.spells_any_text() and not index["splits"][x]["unknown"] for x in SPLITS}
+    repeats = find_repeats(cache.written_tokens(index, folder), tokenizer)
+    return index | {"lossless": lossless, "repeats": repeats}
+
+
+def as_scored(data: Any, stored_hash: str) -> Any:
+    """Format 1 scored held-out text that training has too. Its runs go on so, or their scores would clash."""
+    if isinstance(data, Treebank) and data.whole and data.whole.hash == stored_hash:
+        return data.whole
+    if isinstance(data, Corpus) and data.hash != stored_hash == json_hash(data.index["sha256"]):
+        data = _ScoredWhole(data.name, data.origin, data.config, data.folder, data.index)
+        if data.caveat:
+            warn(data.caveat)
+    return data
+
+
+class _ScoredWhole(Corpus):
+    @property
+    def hash(self) -> str:
+        return json_hash(self.index["sha256"])
+
+    def repeats(self, split: str) -> list[list[int]]:
+        return []
+
+    @property
+    def caveat(self) -> str:
+        if not self.repeated_shares:
+            return ""
+        return (
+            f"In {self.name}, the training text also holds {self.repeated_shares}. These runs were stored "
+            "with such passages scored, which rewards memorising; train them again."
+        )

@@ -30,7 +30,7 @@ from archlab.runs.dependencies import Dependencies
 from archlab.runs.portable import export_model
 from archlab.tasks.own import Numbers, OwnData
 from archlab.tasks.parsing.lexicon import Lexicon
-from archlab.tasks.selection import Data, load_data, make_parser, make_task, stored_data
+from archlab.tasks.selection import Data, load_data, make_parser, make_task
 from archlab.training.config import READ_AHEAD
 from archlab.training.hardware import pick_device, within_memory
 from archlab.training.loop import ESTIMATE, RULE_STATE
@@ -279,7 +279,7 @@ class Run:
     def data(self, corpus: CorpusSource | Data | None = None) -> Data:
         """What it was trained on. Pass `corpus` if its files have moved."""
         settings, stored = self.read_settings(), self._record["corpus"]
-        corpus = stored_data(stored, settings, corpus)
+        corpus = store.stored_data(stored, settings, corpus)
         if corpus.hash != stored["hash"]:
             raise ArchlabError(f"{corpus.name} is no longer the text that run {self.id} was trained on")
         return corpus
@@ -339,12 +339,6 @@ class Run:
         return f"Run({self.id}: {self.variant} on {self.corpus}, step {self.step}, {outcome})"
 
 
-def _stored_ids() -> list[str]:
-    """A folder with only a lock in it is a run that was refused, or one that is just starting."""
-    folders = {path.parent.name for path in runs_dir().glob("*/[!.]*")}
-    return sorted(filter(store.RUN_ID.fullmatch, folders))
-
-
 def _from_store(run_id: str, given: Sequence[Any] = ()) -> Run:
     if (record := store.RunFolder(path := runs_dir() / run_id).record()) is None:
         raise store.DamagedError(path / store.RECORD, "it is missing")
@@ -359,7 +353,7 @@ def load_run(run_id: str | os.PathLike[str], *, layer: Any = None) -> Run:
     given = [] if layer is None else [*layer] if isinstance(layer, list | tuple) else [layer]
     if stray := [part for part in given if isinstance(part, nn.Module) or not callable(part)]:
         raise ArchlabError(f"layer= takes your part's class or function, not a {type(stray[0]).__name__}")
-    matches = [stored for stored in _stored_ids() if isinstance(run_id, str) and stored.startswith(run_id)]
+    matches = store.run_ids(run_id) if isinstance(run_id, str) else []
     if len(matches) > 1:
         raise ArchlabError(f"{len(matches)} runs have ids that start with {run_id!r}; give more of the id")
     if matches:
@@ -374,7 +368,7 @@ def load_run(run_id: str | os.PathLike[str], *, layer: Any = None) -> Run:
 def list_runs() -> pd.DataFrame:
     """One row for each stored run, oldest first. An unreadable one is reported and passed over."""
     rows = []
-    for run_id in _stored_ids():
+    for run_id in store.run_ids():
         try:
             rows.append(_from_store(run_id).summary())
         except ArchlabError as error:

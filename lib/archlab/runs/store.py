@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,15 +17,20 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from archlab.data import cache
+from archlab.data.corpus import Corpus, DataConfig
 from archlab.errors import ArchlabError, warn
-from archlab.files import drafting, file_hash, move, read_json, write_atomically, writing_to
+from archlab.files import drafting, file_hash, move, read_json, runs_dir, write_atomically, writing_to
 from archlab.runs import migrate
+from archlab.tasks.selection import Data, load_data
+from archlab.training.config import TrainingConfig
 from archlab.training.loop import RULE_STATE, Row
 
 FORMAT = 2
 RECORD, TOKENIZER, WEIGHTS, HISTORY = "run.json", "tokenizer.json", "weights.safetensors", "history.jsonl"
 RULE = f"{RULE_STATE}.safetensors"  # only where the learning rule has matrices
 CHECKPOINTS = ("checkpoint.safetensors", "checkpoint.previous.safetensors")
+FILES = (TOKENIZER, WEIGHTS, HISTORY, RULE, *CHECKPOINTS, RECORD)  # in the order that they are written
 RUN_ID = re.compile("[0-9a-f]{16}")
 
 State = dict[str, dict[str, Tensor]]
@@ -197,7 +202,7 @@ class RunFolder:
 
     def pack(self) -> dict[str, bytes]:
         """The run as plain data, for a machine that does not share this disk."""
-        paths = (self.path / name for name in (TOKENIZER, WEIGHTS, HISTORY, RULE, *CHECKPOINTS, RECORD))
+        paths = (self.path / name for name in FILES)
         return {path.name: path.read_bytes() for path in paths if path.exists()}
 
     def pack_checkpoint(self) -> dict[str, bytes]:
@@ -212,11 +217,47 @@ class RunFolder:
         with self.lock():
             if WEIGHTS not in files and self.is_sound():  # by another process, meanwhile
                 return
-            for name in (TOKENIZER, WEIGHTS, HISTORY, RULE, *CHECKPOINTS, RECORD):
+            for name in FILES:
                 if name in files:
                     write_atomically(self.path / name, files[name])
             if WEIGHTS in files and CHECKPOINTS[0] not in files:
                 self.drop_checkpoints()
+
+
+def run_ids(start: str = "") -> list[str]:
+    """Those in the store that begin with `start`. No other run's folder is looked into."""
+    if RUN_ID.fullmatch(start):
+        folders = [runs_dir() / start]
+    elif re.fullmatch("[0-9a-f]*", start):
+        folders = [path for path in runs_dir().glob(f"{start}*") if RUN_ID.fullmatch(path.name)]
+    else:
+        return []
+    # A folder with only a lock in it is a run that was refused, or one that is just starting.
+    return sorted(folder.name for folder in folders if any(folder.glob("[!.]*")))
+
+
+def stored_data(stored: Mapping[str, Any], settings: TrainingConfig, source: Any = None) -> Data:
+    """What a record's `corpus` stands for, scored as its run was. `source` is where it is now, if it moved.
+
+    Cached tokens come before the files, which may have changed or be read otherwise by now.
+    """
+    if source is None and settings.task == "language":
+        config = DataConfig.read(settings.model_dump(include={*DataConfig.model_fields}))
+        source = _cached_corpus(stored, config)
+    if not isinstance(source, Data):
+        source = load_data(stored["origin"] if source is None else source, settings)
+    return migrate.as_scored(source, stored["hash"])
+
+
+def _cached_corpus(stored: Mapping[str, Any], config: DataConfig) -> Corpus | None:
+    for folder, index in cache.entries():
+        with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged index
+            # A user's token files lie outside the cache, so only loading them shows that they are unchanged.
+            matches = "pieces" not in index and stored["hash"] in migrate.corpus_hashes(index)
+            if matches and cache.intact_index(folder):
+                index = migrate.token_index(index, folder)
+                return Corpus(stored["name"], stored["origin"], config, folder, index)
+    return None
 
 
 def _portable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

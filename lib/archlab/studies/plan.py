@@ -9,11 +9,12 @@ from archlab.errors import ArchlabError
 from archlab.runs import migrate
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.migrate import with_todays_fingerprints
+from archlab.runs.store import stored_data
 from archlab.runs.train import Job
 from archlab.studies.script import Script
 from archlab.studies.statistics import Rule
 from archlab.studies.tuning import Search
-from archlab.tasks.selection import load_data, stored_data
+from archlab.tasks.selection import load_data
 from archlab.variant.settings import Settings
 
 

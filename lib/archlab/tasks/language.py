@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from archlab.data.corpus import Corpus
-from archlab.errors import ArchlabError, warn
+from archlab.errors import ArchlabError
 from archlab.model.copying import evaluating
 from archlab.seeding import stream
 from archlab.training.config import IGNORED, TrainingConfig
@@ -72,8 +72,6 @@ class LanguageTask:
         corpus, device = self.corpus, next(model.parameters()).device
         # A place is in a repeat if an odd number of these edges lie at or before it.
         edges = torch.tensor(corpus.repeats(split), dtype=torch.long).flatten()
-        if corpus.scored_whole and corpus.counts(split)["repeated"] and limit is None:
-            warn(corpus.caveat)
         nats, tokens, size = 0.0, 0, 0
         with evaluating(model), computing(device, "fp32", self.settings.fast):
             for starts, length in self._groups(split, edges, limit or self.settings.score_tokens, device):

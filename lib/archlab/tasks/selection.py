@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from archlab.data.corpus import Corpus, DataConfig, cached_corpus, load_corpus
+from archlab.data.corpus import Corpus, DataConfig, load_corpus
 from archlab.errors import ArchlabError
 from archlab.model.transformer import make_language_model
 from archlab.tasks.generated import CopyingTask, RecallTask, SortingTask
@@ -40,20 +40,6 @@ def load_data(source: Any, settings: TrainingConfig) -> Data:
     if part := settings.own("task"):
         return OwnData(part, settings.vocab_size or 0)
     return Generated(settings.task)
-
-
-def stored_data(stored: dict[str, Any], settings: TrainingConfig, source: Any = None) -> Data:
-    """What a run's record stands for, scored as that run was. `source` is where it is now, if it has moved.
-
-    Cached tokens come before the files, which may have changed or be read otherwise by now.
-    """
-    if source is None and settings.task == "language":
-        source = cached_corpus(
-            stored, DataConfig.read(settings.model_dump(include={*DataConfig.model_fields}))
-        )
-    if not isinstance(source, Data):
-        source = load_data(stored["origin"] if source is None else source, settings)
-    return source.as_stored(stored["hash"]) if isinstance(source, Corpus | Treebank) else source
 
 
 def make_task(data: Data, settings: TrainingConfig) -> Task:

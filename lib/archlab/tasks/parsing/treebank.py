@@ -46,10 +46,6 @@ class Treebank:
             digest.update(json.dumps([np.asarray(part).tolist() for part in astuple(trees)]).encode())
         return digest.hexdigest()
 
-    def as_stored(self, stored_hash: str) -> "Treebank":
-        """Scored as the runs with that hash were, so that their old and new scores compare."""
-        return self.whole if self.whole and self.whole.hash == stored_hash else self
-
     def left_out(self, split: str) -> int:
         """How many of its sentences are not scored, since they repeat the training text."""
         return len((self.whole or self).trees(split).lengths) - len(self.trees(split).lengths)

@@ -1,10 +1,14 @@
-"""Going through a corpus once: writing its tokens, and noting all that scoring needs to know of them."""
+"""The token cache. A corpus is gone through once, and its index notes all that scoring needs to know."""
 
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from archlab.data import token_files
 from archlab.data.config import DataConfig
@@ -14,11 +18,56 @@ from archlab.data.splits import SPLITS
 from archlab.data.token_files import Tokens
 from archlab.data.tokenizers import TOKENIZERS, Numbers, Tokenizer, in_whole_words
 from archlab.errors import ArchlabError, warn
-from archlab.files import file_hash, move, write_atomically
+from archlab.files import file_hash, json_hash, move, read_json, runs_dir, write_atomically, writing_to
 
+FOLDER, INDEX = ".tokens", "index.json"
+# Raise this when the same files would give other tokens, or the cache's layout changes.
+_VERSION = 5
 FILES = ("tokenizer.json", *(f"{split}.ids" for split in SPLITS))
 # The vocabulary's size, the files' checksums, and by split: counts, repeats and whether it is lossless.
 Index = dict[str, Any]
+
+
+def prepared(key: list[Any], prepare: Callable[[Path], Index]) -> tuple[Path, Index]:
+    """The folder and index that are cached under `key`. If they are missing or damaged, `prepare` runs."""
+    folder = runs_dir() / FOLDER / json_hash([*key, _VERSION])[:16]
+    if (index := intact_index(folder)) is None:
+        with writing_to(folder), FileLock(folder / ".lock"):
+            if (index := intact_index(folder)) is None:  # another process may have been quicker
+                index = prepare(folder)
+                write_atomically(folder / INDEX, json.dumps(index).encode())
+    return folder, index
+
+
+def intact_index(folder: Path) -> Index | None:
+    """None unless every file matches its checksum."""
+    try:
+        index: Index = read_json((folder / INDEX).read_bytes())
+        return index if all(index["sha256"][x] == file_hash(folder / x) for x in files_of(index)) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def entries() -> Iterator[tuple[Path, Index]]:
+    """Each folder of the cache whose index can be read. Its other files are not checked."""
+    for path in sorted((runs_dir() / FOLDER).glob(f"*/{INDEX}")):
+        with suppress(OSError, ValueError):
+            yield path.parent, read_json(path.read_bytes())
+
+
+def files_of(index: Index) -> tuple[str, ...]:
+    """A user's token files stay where they lie, so the cache has only their tokenizer."""
+    return FILES[:1] if "pieces" in index else FILES
+
+
+def corpus_hash(index: Index) -> str:
+    """Of the tokens, the tokenizer and how they are scored, however the text was saved."""
+    scoring = {
+        "repeats": {split: spans for split in SPLITS if (spans := index["repeats"].get(split))},
+        "lossy": [split for split in SPLITS if not index["lossless"][split]],
+        "token files": "pieces" in index,
+    }
+    return json_hash(index["sha256"] | {name: value for name, value in scoring.items() if value})
 
 
 def of_text(source: Source, config: DataConfig, pretrained: Tokenizer | None, folder: Path) -> Index:
@@ -32,7 +81,7 @@ def of_text(source: Source, config: DataConfig, pretrained: Tokenizer | None, fo
     for split in SPLITS:
         index["splits"][split], index["lossless"][split] = _write_ids(source, split, tokenizer, folder)
     index["sha256"] = {name: file_hash(folder / name) for name in FILES}
-    return index | {"repeats": find_repeats(_written(index, folder), tokenizer)}
+    return index | {"repeats": find_repeats(written_tokens(index, folder), tokenizer)}
 
 
 def _write_ids(source: Source, split: str, tokenizer: Tokenizer, folder: Path) -> tuple[dict[str, int], bool]:
@@ -52,15 +101,8 @@ def _write_ids(source: Source, split: str, tokenizer: Tokenizer, folder: Path) -
     return counts, lossless
 
 
-def _written(index: Index, folder: Path) -> dict[str, Tokens]:
+def written_tokens(index: Index, folder: Path) -> dict[str, Tokens]:
     return {x: Tokens([(str(folder / f"{x}.ids"), 0, index["splits"][x]["tokens"], 4)]) for x in SPLITS}
-
-
-def brought_up_to_date(index: Index, folder: Path) -> Index:
-    """One that an earlier release cached, whose text may be gone."""
-    tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_bytes())
-    lossless = {x: tokenizer.spells_any_text() and not index["splits"][x]["unknown"] for x in SPLITS}
-    return index | {"lossless": lossless, "repeats": find_repeats(_written(index, folder), tokenizer)}
 
 
 def of_tokens(name: str, tokens: dict[str, Tokens], known: Tokenizer | None, folder: Path) -> Index:
@@ -80,11 +122,9 @@ def of_tokens(name: str, tokens: dict[str, Tokens], known: Tokenizer | None, fol
     index: Index = {"vocab_size": tokenizer.vocab_size, "splits": {}, "lossless": {}}
     spelt = known is not None and fits and known.spells_any_text()
     for split, its in tokens.items():
-        unknown = (
-            sum(int((x == tokenizer.unknown).sum()) for x in its.blocks())
-            if tokenizer.unknown is not None
-            else 0
-        )
+        unknown = 0
+        if tokenizer.unknown is not None:
+            unknown = sum(int((block == tokenizer.unknown).sum()) for block in its.blocks())
         index["lossless"][split] = lossless = spelt and not unknown
         size = sum(int(tokenizer.sizes(x).sum()) for x in its.blocks()) if lossless else 0
         index["splits"][split] = {"tokens": len(its), "bytes": size, "unknown": unknown}
