@@ -103,10 +103,10 @@ def move(page, label):
 
 CONTROLS = {
     "01_architecture": ["layer", "d_model", "positions"],
-    "02_gradient_quality": ["rule", "layer", "step", "λ"],
+    "02_gradient_quality": ["rule", "layer", "progress", "λ", "results"],
     "03_attention_similarity": ["features", "scale", "variant", "layer", "head"],
     "04_geometry_analysis": ["κ", "query_length", "start", "progress", "results"],
-    "05_statistical_validation": ["seeds", "margin", "level"],
+    "05_statistical_validation": ["seeds", "margin", "level", "results"],
     "06_routing_and_refinement": ["k", "temperature", "iterations", "mode", "penalty", "sentence", "words"],
     "07_depth_as_time": ["gate", "t"],
     "08_your_own_variant": ["view"],

@@ -144,7 +144,7 @@ def mismatches(folder, plan):
             trained = "d_model" in stated and stated.keys() & {"corpus", "steps"}
             if trained and not any(stated.items() <= size.items() for size in sizes):
                 yield name
-        counts = ["sorting_seeds"] if scale.startswith("sorting") else ["study_seeds", "few_seeds"]
+        counts = ["sorting_seeds"] if scale.startswith("sorting") else ["study_seeds", "seeds", "few_seeds"]
         if (fresh := re.search(r"(\d+) fresh seeds", scale)) and int(fresh[1]) not in map(plan.get, counts):
             yield name
     for key in SEEDED.keys() & plan.keys():
@@ -168,7 +168,7 @@ def plan_of(folder):
     plan = getattr(module, folder.name[3:].title().replace("_", "")).PLANS["reference"]
     settings = plan["size"] | {name: plan[name] for name in ("corpus", "tokenizer", "steps")}
     corpora = plan["corpus"] if isinstance(plan["corpus"], list) else None
-    return plan | {"settings": settings, "corpora": corpora, "study_seeds": plan["seeds"]}
+    return plan | {"settings": settings, "corpora": corpora}
 
 
 FOLDERS = sorted(ROOT.glob("figures/reference/0[2-8]_*"))
@@ -179,7 +179,7 @@ def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
     plan = plan_of(folder)
     assert not [*mismatches(folder, plan)]
     changes = [{"settings": plan["settings"] | other} for other in ({"steps": 301}, {"n_layers": 7})]
-    changes += [{"corpora": ["other"]}, {"study_seeds": 6}]
+    changes += [{"corpora": ["other"]}, {"study_seeds" if "study_seeds" in plan else "seeds": 6}]
     if "source" in plan:
         changes += [{"source": plan["source"] | {"batch_size": 5}}]
     changes += [{key: 19} for key in plan if key in (*SEEDED, "penalty_seeds", "longer")]

@@ -46,6 +46,14 @@ def caption(trained: Study | pd.DataFrame, shape: str = SHAPE, split: str = "val
     return f"{scale(trained, shape)}, {sample}, {'test' if split == 'test' else 'validation'}"
 
 
+def listed(corpus: Any) -> list[str]:
+    """The `corpus` parameter of a notebook that takes several, as a list without repeats. None gives []."""
+    if corpus is None:
+        return []
+    names = corpus if isinstance(corpus, list | tuple) else [corpus]
+    return list(dict.fromkeys(map(str, names)))  # `-p corpus 2024` arrives as a number
+
+
 def labelled(label: str, content: str) -> str:
     """The label is framed with what it is about, and so cannot be read as the next output's."""
     frame = "border: 1px solid #ccc; border-radius: 4px; padding: 0.3em 0.8em; overflow-x: auto"
@@ -81,12 +89,11 @@ class Page:
     def overrides(self, **parameters: Any) -> dict[str, Any]:
         """Those of the notebook's parameters that the reader has set, to lay over a profile's settings."""
         chosen = {name: value for name, value in parameters.items() if value is not None}
-        if isinstance(corpora := chosen.get("corpus"), list | tuple):
+        if "corpus" in chosen:
+            corpora = listed(chosen["corpus"])
             if len(corpora) != 1:
                 raise ArchlabError(f"{self.notebook} studies one corpus, and was given {len(corpora)}")
             chosen["corpus"] = corpora[0]
-        if "corpus" in chosen:
-            chosen["corpus"] = str(chosen["corpus"])  # `-p corpus 2024` arrives as a number
         if chosen.get("tokenizer", "bpe") != "bpe":
             chosen["vocab_size"] = None  # a profile's is for bpe
         return chosen

@@ -1,11 +1,26 @@
 """What each learning rule costs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
 from archlab.bench.measuring import Scale, step_times
 from archlab.diagnostics.resources import training_memory
+from archlab.runs.job import Job
+from archlab.studies.timing import step_seconds
+
+
+def rule_costs(
+    rules: Mapping[str, dict[str, Any]], variant: str, corpus: Any = None, *, timed: int, **settings: Any
+) -> pd.DataFrame:
+    """A step's time and the peak memory under each of {label: settings}. They take `timed` steps in turn."""
+    jobs = {name: Job.read(variant, corpus, settings | rule) for name, rule in rules.items()}
+    rows = []
+    for name, seconds in step_seconds(jobs, timed).items():
+        mib = training_memory(variant, corpus, **settings | rules[name])
+        rows.append({"rule": name, "ms a step": 1000 * seconds, "peak MiB": mib})
+    return pd.DataFrame(rows)
 
 
 def feedback(scale: Scale) -> pd.DataFrame:
