@@ -113,11 +113,13 @@ def seed_scores(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _verdict_label(row: Mapping[str, Any], comparisons: int) -> str:
+def _verdict_label(row: Mapping[str, Any], comparisons: int, margin: float) -> str:
     """The verdict, and why it is open if its interval looks as though it should not be."""
     if row.get("diverged"):
         return f"{row['verdict']}\n{row['diverged']:.0f} diverged"
-    if row["verdict"] == "inconclusive" and row["ci_low"] * row["ci_high"] > 0:
+    misses_zero = row["ci_low"] * row["ci_high"] > 0
+    inside_margin = -margin < row["ci_low"] and row["ci_high"] < margin
+    if row["verdict"] == "inconclusive" and (misses_zero or inside_margin):
         reason = f"given {comparisons} comparisons" if comparisons > 1 else "as runs diverged"
         return f"inconclusive,\n{reason}"
     return str(row["verdict"])
@@ -143,7 +145,9 @@ def verdicts(table: pd.DataFrame, margin: float = 0.02, level: float = 0.95) -> 
             ax.plot(row["difference"], y, "o", color=colour, ms=5)
             # In points from the panel's edge, since an offset that grew with it would defeat the layout.
             beside = {"xy": (1, y), "xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
-            ax.annotate(_verdict_label(row, len(rows)), xytext=(6, 0), color=colour, va="center", **beside)
+            ax.annotate(
+                _verdict_label(row, len(rows), margin), xytext=(6, 0), color=colour, va="center", **beside
+            )
             if "against_best" in row:
                 words = _AGAINST_BEST.get(row["against_best"], "may be as good as the best")
                 ax.annotate(words, xytext=(125, 0), color=GREY, va="center", **beside)
