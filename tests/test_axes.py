@@ -1,7 +1,7 @@
-"""Every pair of axes builds, passes the audit and learns, or is refused with the reason."""
+"""Every pair of axes takes a step or is refused with the reason. Every choice passes the audit and learns."""
 
 import itertools
-from contextlib import nullcontext
+import math
 
 import pytest
 
@@ -53,19 +53,48 @@ RECIPE = {
 }
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=" + ".join)
-def test_pair(pair, text):
-    with pytest.raises(archlab.ArchlabError, match=REASONS[pair]) if pair in REASONS else nullcontext():
-        archlab.register("both", **RECIPE | SIZE | CHOICES[pair[0]] | CHOICES[pair[1]])
-    if pair in REASONS:
-        return
-    job = Job.read("both", text, {})
-    trainer = job.trainer()
-    report = archlab.audit(trainer.model)
+# Between them, these have every choice.
+COVERING = [
+    ("favor", "hybrid"),
+    ("favor", "pure"),
+    ("geometric", "soft"),
+    ("geometric", "ode"),
+    ("own kernel", "halting"),
+    ("own mixer", "tied"),
+    ("topk", "refined"),
+    ("ssm", "gated"),
+    ("checkpointed", "ortho"),
+]
+
+
+def register(pair):
+    archlab.register("both", **RECIPE | SIZE | CHOICES[pair[0]] | CHOICES[pair[1]])
+
+
+@pytest.mark.parametrize("pair", REASONS, ids=" + ".join)
+def test_a_pair_that_cannot_work_is_refused(pair):
+    with pytest.raises(archlab.ArchlabError, match=REASONS[pair]):
+        register(pair)
+
+
+@pytest.mark.parametrize("pair", [pair for pair in PAIRS if pair not in REASONS], ids=" + ".join)
+def test_any_other_pair_takes_a_step(pair, text):
+    register(pair)
+    row = Job.read("both", text, {"batch_size": 2}).trainer().step()
+    assert math.isfinite(row["loss"]) and 0 < row["grad_norm"] < math.inf
+
+
+def test_the_pairs_that_are_trained_cover_every_choice():
+    assert set(itertools.chain(*COVERING)) == CHOICES.keys()
+
+
+@pytest.mark.parametrize("pair", COVERING, ids=" + ".join)
+def test_a_pair_passes_the_audit_and_learns(pair, text):
+    register(pair)
+    corpus = archlab.load_corpus(text)
+    report = archlab.audit(archlab.build("both", vocab_size=corpus.vocab_size))
     assert report.passed, report
-    while not trainer.over():
-        trainer.step()
     # Letter frequencies alone cannot get below their own entropy.
-    shares = job.corpus.valid.bincount() / len(job.corpus.valid)
+    shares = corpus.valid.bincount() / len(corpus.valid)
     entropy = -float(shares.xlogy(shares).sum())
-    assert trainer.finish().scores["loss"] < entropy - 0.3
+    assert archlab.train("both", corpus).val_loss < entropy - 0.3

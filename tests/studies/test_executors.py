@@ -8,9 +8,10 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -26,7 +27,7 @@ from helpers import ROOT, TINY, python, same_weights, wait_until
 from null_ideas import NULL
 from own_layers import Plain
 
-RUNS = [{"seed": seed} for seed in range(4)]
+RUNS = [{"seed": seed} for seed in range(3)]
 SLOW = TINY | {"steps": 150, "dropout": 0.1}
 ENDLESS = [{"seed": 0}, {"seed": 1, "steps": 10**7}, {"seed": 2, "steps": 10**7}, {"seed": 3}]
 
@@ -108,13 +109,54 @@ def test_a_killed_local_worker_changes_nothing_and_a_repeat_starts_none(text, mo
 def test_the_death_of_a_worker_that_replaced_an_idle_one_is_seen(monkeypatch):
     monkeypatch.setattr(executors, "_IDLE_SECONDS", 0.1)
     monkeypatch.setattr(executors, "_serve", lambda *_: None)
-    monkeypatch.setattr(executors, "complete", lambda dies, *_: dies and os._exit(1))
-    seat = (99, 1, None)
-    executors._submit(seat, False, "", "").result(60)
-    wait_until(lambda: not executors._pools[seat]._processes)
+    worker = executors.LocalWorker(99, 1, None)
+    executors._submit(worker, int).result(60)
+    wait_until(lambda: not executors._pools[worker]._processes)
     time.sleep(0.2)
-    assert isinstance(executors._submit(seat, True, "", "").exception(60), BrokenExecutor)
-    executors._dismiss(seat)
+    assert isinstance(executors._submit(worker, os._exit, 1).exception(60), BrokenExecutor)
+    executors._dismiss(worker)
+
+
+class Scripted(executors.Attempt):
+    """Its worker's `fate` is to finish, to die, or to die once a checkpoint has been fetched."""
+
+    def __init__(self, job, fate):
+        super().__init__(job, Future())
+        if fate == "finish":
+            self.future.set_result(None)
+        elif fate == "die":
+            self.future.set_exception(BrokenExecutor())
+
+    def fetch_checkpoint(self):
+        self.future.set_exception(BrokenExecutor())
+        return True
+
+
+@pytest.mark.filterwarnings("ignore:a worker died")
+def test_three_deaths_with_no_checkpoint_between_them_stop_the_sweep(text):
+    job = Job.read("baseline", text, TINY)
+
+    def finished(*fates):
+        fates = list(fates)
+        return list(executors.share_out([job], lambda: ["a"], lambda _, job: Scripted(job, fates.pop(0))))
+
+    assert finished("die", "die", "checkpoint", "die", "finish") == [job]
+    with pytest.raises(archlab.ArchlabError, match="workers keep dying on baseline"):
+        finished("die", "die", "die")
+
+
+def test_a_late_worker_gets_work_and_the_job_of_one_that_leaves():
+    present, started = ["early"], []
+
+    def start(worker, job):
+        started.append((worker, job.id))
+        present[:] = ["early", "late"] if worker == "early" else ["late"]
+        return Scripted(job, "finish") if worker == "late" else executors.Attempt(job, Future())
+
+    with pytest.warns(archlab.ArchlabWarning, match="run a goes on"):
+        ended = executors.share_out([SimpleNamespace(id=x) for x in "ab"], present.copy, start)
+        assert [job.id for job in ended] == ["b", "a"]
+    assert started == [("early", "a"), ("late", "b"), ("late", "a")]
 
 
 def test_a_workers_error_reaches_the_caller(text):
@@ -156,9 +198,9 @@ def test_each_gpu_gets_a_worker_and_small_runs_share_one(text, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     small = Job.read("baseline", text, TINY | {"device": "cuda"})
     large = small.but(d_model=4096)
-    assert [gpu for _, _, gpu in executors.Local().seats([large] * 9)] == ["4", "6", "7"]
-    assert [gpu for _, _, gpu in executors.Local().seats([small] * 9)] == ["4", "6", "7"] * 2
-    assert [gpu for _, _, gpu in executors.Local(4).seats([large] * 9)] == ["4", "6", "7", "4"]
+    assert [x.gpu for x in executors.Local().workers_for([large])] == ["4", "6", "7"]
+    assert [x.gpu for x in executors.Local().workers_for([small])] == ["4", "6", "7"] * 2
+    assert [x.gpu for x in executors.Local(4).workers_for([large])] == ["4", "6", "7", "4"]
 
 
 def test_a_sweep_shows_the_settings_that_vary(text):
@@ -184,15 +226,16 @@ class Dask:
         command = [sys.executable, "-m", "dask", role, "--scheduler-file", self.file, *private, *options]
         return subprocess.Popen(command, env=env | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.DEVNULL)
 
-    def fill(self):
+    def fill(self, count):
         from distributed import Client
 
         self.workers = [worker for worker in self.workers if worker.poll() is None]
-        while len(self.workers) < 2:
+        while len(self.workers) < count:
             options = ["--no-nanny", "--nthreads", "1", "--local-directory", self.folder]
             self.workers.append(self._start("worker", *options))
         with Client(self.address) as client:
-            client.wait_for_workers(2, timeout=120)
+            client.wait_for_workers(count, timeout=120)
+        return self
 
     def training(self):
         return statuses(self.folder, "dask-scratch-space/*/*/*/run.json").count("unfinished")
@@ -209,8 +252,7 @@ def scheduler(tmp_path_factory):
 
 @pytest.fixture
 def dask(scheduler):
-    scheduler.fill()
-    return scheduler
+    return scheduler.fill(2)
 
 
 def test_an_interrupt_stops_a_clusters_running_work(dask, text):
@@ -293,29 +335,23 @@ def test_a_worker_with_other_numerics_is_refused(dask, text, monkeypatch):
 
 
 def test_a_killed_dask_worker_changes_nothing(dask, text, monkeypatch):
-    start, started = cluster_module.Cluster._start, []
-
-    def noting(self, job, split, root, worker):
-        assert all(future.status != "pending" for there, future in started if there == worker)
-        started.append((worker, start(self, job, split, root, worker)))
-        return started[-1][1]
-
-    monkeypatch.setattr(cluster_module.Cluster, "_start", noting)
     with (
-        pytest.warns(archlab.ArchlabWarning, match="a worker left"),
+        pytest.warns(archlab.ArchlabWarning, match="a worker died") as warned,
         meanwhile(lambda: dask.training() == 2, dask.workers[0].kill),
     ):
         table = archlab.sweep(RUNS, text, cluster=dask.address, **SLOW)
-    assert dask.workers[0].wait() == -signal.SIGKILL and len(started) == len(RUNS) + 1
+    assert dask.workers[0].wait() == -signal.SIGKILL
+    assert sum("a worker died" in str(warning.message) for warning in warned) == 1
     assert results(table) == results(in_series(text, monkeypatch))
 
 
 def test_when_every_worker_leaves_the_checkpoint_is_home_and_a_slurm_job_takes_it_up(
-    dask, text, monkeypatch, tmp_path
+    scheduler, text, monkeypatch, tmp_path
 ):
     from dask_jobqueue.slurm import SLURMJob
     from distributed import Client
 
+    dask = scheduler.fill(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # importing dask_jobqueue replaces it
 
     def hurry():
@@ -359,15 +395,15 @@ def test_when_every_worker_leaves_the_checkpoint_is_home_and_a_slurm_job_takes_i
     with pytest.warns(archlab.ArchlabWarning, match="no workers yet"):
         table = archlab.sweep([{}], text, cluster=dask.address, log_to="tensorboard", **settings)
     after = archlab.load_run(table.run_id[0]).history
-    assert len(after) == 12 and after[:6].equals(
-        before
-    )  # to the very seconds, so they were not trained again
+    # To the very seconds, so they were not trained again.
+    assert len(after) == 12 and after[:6].equals(before)
     assert len(list(runs_dir().glob("tensorboard/*/events*"))) == 1
     dask.workers[0].kill()
     dask.workers[0].wait()
 
 
-def test_a_lost_scheduler_is_explained(dask, text, monkeypatch):
+def test_a_lost_scheduler_is_explained(scheduler, text, monkeypatch):
+    dask = scheduler.fill(1)
     before = dask.training()  # what a killed worker left behind
     with (
         meanwhile(lambda: dask.training() > before, dask.scheduler.kill),

@@ -1,31 +1,39 @@
-"""A sweep on a Dask cluster. The workers share no disk with this process: everything travels as bytes."""
+"""A sweep on a Dask cluster. The workers share no disk with this process: everything travels as bytes.
+
+A run is one task. Its corpus and any checkpoint are scattered to its worker, and its files are the task's
+result. Dask does not place the tasks, since it would put several on a worker that has several threads. Nor
+does it move a dead worker's task, since it would start again from the checkpoint that it was first given.
+"""
 
 import os
-import threading
+import shutil
 import time
+import uuid
 import warnings
-from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
+from archlab import __version__
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError, warn
+from archlab.files import write_atomically
 from archlab.options import Options
 from archlab.runs import store
+from archlab.runs.numerics import numerics
 from archlab.runs.train import Job
-from archlab.studies import remote
-from archlab.studies.executors import ATTEMPTS, worker_killer
+from archlab.studies.executors import Attempt, complete, share_out
 from archlab.training import hardware
 
+Files = dict[str, bytes]
 _CONNECT_SECONDS = 10
 _WAIT_VARIABLE, _WAIT_MINUTES = "ARCHLAB_WORKER_MINUTES", 30
-_LOST = "lost the Dask scheduler; finished runs and checkpoints are kept, so call again"
 
 
 @contextmanager
@@ -56,30 +64,32 @@ def connect(cluster: Any) -> Iterator["Cluster"]:
         yield Cluster(client)
 
 
+class _Waiting(Options):
+    minutes: float = Field(ge=0)
+
+
 class Cluster:
-    """Each run is tied to one free worker. Left to itself, Dask would queue runs where the corpus is."""
+    """An executor that trains one run at a time on each of a Dask client's workers."""
 
     def __init__(self, client: Any) -> None:
         self.client = client
-        self._surveys: dict[str, list[dict[str, Any]]] = {}
-        self._corpora: dict[tuple[str, str], Any] = {}
+        self._machines: dict[str, list[dict[str, Any]]] = {}  # by device
+        self._tokens: dict[tuple[str, str], Any] = {}  # scattered, by corpus and worker
+
+    def workers(self) -> list[str]:
+        with suppress(OSError):
+            if self.client.status == "running":
+                return sorted(self.client.nthreads())
+        raise ArchlabError("lost the Dask scheduler; finished runs and checkpoints are kept, so call again")
 
     def at_once(self, job: Job) -> int:
-        return max(1, len(self._workers()))
+        return max(1, len(self.workers()))
 
-    def _workers(self) -> set[str]:
-        try:
-            if self.client.status == "running":
-                return set(self.client.nthreads())
-        except OSError:
-            pass
-        raise ArchlabError(_LOST)
-
-    def _await_workers(self, why: str) -> None:
+    def _await_worker(self, why: str) -> None:
         minutes = _Waiting.read({"minutes": os.environ.get(_WAIT_VARIABLE, _WAIT_MINUTES)}).minutes
         warn(f"{why}; waiting up to {minutes:g} minutes for one ({_WAIT_VARIABLE} sets that)")
         deadline = time.monotonic() + 60 * minutes
-        while not self._workers():
+        while not self.workers():
             if time.monotonic() > deadline:
                 raise ArchlabError(
                     f"{why}, and none came in {minutes:g} minutes; see the workers' logs, such as "
@@ -88,9 +98,9 @@ class Cluster:
             time.sleep(0.5)
 
     def machines(self, device: str) -> list[dict[str, Any]]:
-        while not self._surveys.get(device):
-            if not self._workers():
-                self._await_workers("the cluster has no workers yet")
+        while not self._machines.get(device):
+            if not self.workers():
+                self._await_worker("the cluster has no workers yet")
             try:
                 answers = self.client.run(hardware.describe_machine, device, on_error="return")
             except Exception as error:
@@ -101,90 +111,129 @@ class Cluster:
                 # An OSError is a worker that died just now.
                 if isinstance(answer, Exception) and not isinstance(answer, OSError):
                     raise ArchlabError(f"a worker cannot take this sweep: {answer}")
-            self._surveys[device] = [answer for answer in answers.values() if isinstance(answer, dict)]
-        return self._surveys[device]
-
-    def _submit(self, worker: str, *work: Any) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            return self.client.submit(*work, pure=False, workers=[worker])
-
-    def _start(self, job: Job, split: str, root: Path, worker: str) -> Any:
-        if (job.corpus.hash, worker) not in self._corpora:
-            self._corpora[job.corpus.hash, worker] = self._submit(worker, remote.carry, _token_files(job))
-        tokens, stored = self._corpora[job.corpus.hash, worker], store.RunFolder(root / job.id).pack()
-        return self._submit(worker, remote.work, job.but(log_to=None), split, remote.code(), tokens, stored)
-
-    def _fetch(self, one: "_Running", root: Path) -> bool:
-        """Bring home what is new of a run: its latest checkpoint, or all of it. Returns whether any was."""
-        asked = remote.collect, one.future.key, one.stamp
-        answer = self.client.run(*asked, workers=[one.worker], on_error="return").get(one.worker)
-        if not isinstance(answer, tuple):  # nothing new, or the worker has just died
-            return False
-        one.stamp, files = answer
-        store.RunFolder(root / one.job.id).unpack(files)
-        return True
+            self._machines[device] = [answer for answer in answers.values() if isinstance(answer, dict)]
+        return self._machines[device]
 
     def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
-        from distributed import KilledWorker
-        from distributed.comm import CommClosedError
+        start = partial(_RemoteAttempt, self, split=split, root=root)
+        await_worker = partial(self._await_worker, "every worker has left the cluster")
+        return share_out(jobs, self.workers, start, await_worker)
 
-        waiting, woken, deaths = deque(jobs), threading.Event(), Counter[str]()
-        running: list[_Running] = []
-        try:
-            while waiting or running:
-                present = self._workers()
-                for one in [*running]:
-                    status, alive = one.future.status, one.worker in present
-                    if status == "error" and not isinstance(one.future.exception(), KilledWorker):
-                        raise one.future.exception()
-                    if alive and status == "pending":
-                        if self._fetch(one, root):  # so its workers only run out of time
-                            deaths[one.job.id] = 0
-                        continue
-                    if alive and status == "finished":
-                        self._fetch(one, root)
-                    running.remove(one)
-                    one.future.cancel()
-                    if (run := one.job.stored(root)) and (run.has_score(split) or run.problem):
-                        yield one.job
-                        continue
-                    deaths[one.job.id] += 1
-                    if deaths[one.job.id] == ATTEMPTS:
-                        raise worker_killer(one.job)
-                    warn(f"a worker left; run {one.job.id} goes on from its last checkpoint")
-                    waiting.appendleft(one.job)
-                    present.discard(one.worker)
-                for worker in sorted(present - {one.worker for one in running})[: len(waiting)]:
-                    job = waiting.popleft()
-                    running.append(_Running(job, worker, self._start(job, split, root, worker)))
-                    running[-1].future.add_done_callback(lambda _: woken.set())
-                if waiting and not running and not self._workers():
-                    self._await_workers("every worker has left the cluster")
-                elif running or waiting:
-                    woken.wait(1)
-                    woken.clear()
-        except (CancelledError, CommClosedError):
-            raise ArchlabError(_LOST) from None
-        finally:
-            if running and self.client.status == "running":
-                with suppress(OSError):
-                    self.client.cancel([one.future for one in running])
+    def scatter(self, files: Files, worker: str) -> Any:
+        return self.client.scatter([files], workers=[worker], hash=False)[0]
+
+    def tokens_on(self, worker: str, job: Job) -> Any:
+        """A corpus is sent to each worker once, or again if the worker has been restarted."""
+        key = job.corpus.hash, worker
+        if key not in self._tokens or self._tokens[key].status != "finished":
+            self._tokens[key] = self.scatter(_token_files(job), worker)
+        return self._tokens[key]
 
 
-@dataclass(eq=False)
-class _Running:
-    job: Job
-    worker: str
-    future: Any
-    stamp: int = 0  # of the checkpoint last fetched
-
-
-class _Waiting(Options):
-    minutes: float = Field(ge=0)
-
-
-def _token_files(job: Job) -> dict[str, bytes]:
+def _token_files(job: Job) -> Files:
     """A generated task has none."""
     corpus = job.corpus
     return {x: (corpus.folder / x).read_bytes() for x in corpus.files} if isinstance(corpus, Corpus) else {}
+
+
+class _RemoteAttempt(Attempt):
+    """If its worker dies, the scattered files go with it, and so Dask cancels the future."""
+
+    def __init__(self, cluster: Cluster, worker: str, job: Job, split: str, root: Path) -> None:
+        from distributed.client import ClosedClientError
+
+        self.client, self.worker, self.folder = cluster.client, worker, store.RunFolder(root / job.id)
+        self.scratch = uuid.uuid4().hex  # the name of its store on the worker
+        self.stamp = 0  # of the checkpoint last fetched
+        checkpoint = self.folder.pack()
+        try:
+            self.inputs = cluster.tokens_on(worker, job), cluster.scatter(checkpoint, worker)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")  # as a job with a treebank is
+                future = self.client.get_executor(workers=[worker], pure=False).submit(
+                    _train, job.but(log_to=None), split, _code(), self.scratch, *self.inputs
+                )
+        except FileNotFoundError as error:
+            raise ArchlabError(f"the tokens of {job.corpus.name} are gone; load it again") from error
+        except (KeyError, OSError, CancelledError, ClosedClientError):  # the worker or scheduler just left
+            future = Future()
+            future.set_exception(BrokenExecutor())
+        super().__init__(job, future)
+
+    def lost_its_worker(self) -> bool:
+        from distributed import KilledWorker
+
+        return super().lost_its_worker() or isinstance(self.future.exception(), KilledWorker)
+
+    def fetch_checkpoint(self) -> bool:
+        asked = _newer_checkpoint, self.scratch, self.job.id, self.stamp
+        try:
+            answer = self.client.run(*asked, workers=[self.worker], on_error="return").get(self.worker)
+        except (OSError, CancelledError):  # the next look at the workers reports the lost scheduler
+            return False
+        if not isinstance(answer, tuple):  # nothing new, or the worker has just died
+            return False
+        self.stamp, files = answer
+        self.folder.unpack(files)
+        return True
+
+    def finish(self) -> None:
+        self.folder.unpack(self.future.result())
+
+    def stop(self) -> None:
+        if self.client.status == "running":
+            self.future.cancel()
+
+
+# The rest runs on a worker.
+
+
+def _code() -> dict[str, Any]:
+    return {"archlab": __version__, **numerics()}
+
+
+class _UnwantedError(Exception):
+    pass
+
+
+def _train(job: Job, split: str, code: dict[str, Any], scratch: str, tokens: Files, stored: Files) -> Files:
+    """Rebuild the corpus and any checkpoint in scratch space, train, and return the run's files."""
+    from distributed import get_worker
+
+    if _code() != code:
+        raise ArchlabError(f"a worker has {_code()} but this machine has {code}; install the same on both")
+    worker = get_worker()
+    key, root = worker.get_current_task(), Path(worker.local_directory, scratch)
+
+    def stop_if_unwanted(*_: Any) -> None:
+        # Dask cannot stop a running thread, so the run looks after itself. This also covers a
+        # notebook that was killed: the scheduler cancels a lost client's tasks.
+        if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
+            raise _UnwantedError
+
+    try:
+        for name, content in tokens.items():
+            write_atomically(root / name, content)
+        if isinstance(job.corpus, Corpus):
+            job = replace(job, corpus=replace(job.corpus, folder=root))
+        folder = store.RunFolder(root / job.id)
+        folder.unpack(stored)
+        with suppress(FileNotFoundError):  # the checkpoint that came with the job is no news
+            os.utime(folder.path / store.CHECKPOINTS[0], ns=(0, 0))
+        with hardware.threads(worker.state.nthreads):
+            complete(job, split, root, [stop_if_unwanted])
+        return folder.pack()
+    except _UnwantedError:
+        return {}
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _newer_checkpoint(scratch: str, run_id: str, known: int, dask_worker: Any) -> tuple[int, Files] | None:
+    """The run's checkpoint with its stamp, unless that is the one `known`. Dask supplies `dask_worker`."""
+    folder = store.RunFolder(Path(dask_worker.local_directory, scratch, run_id))
+    with suppress(OSError):
+        stamp = (folder.path / store.CHECKPOINTS[0]).stat().st_mtime_ns
+        if stamp not in (0, known) and (files := folder.pack_checkpoint()):
+            return stamp, files
+    return None

@@ -1,14 +1,16 @@
 """Where a sweep's runs happen: in this process, in worker processes on this machine, or under torchrun."""
 
+import itertools
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Generator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import loky
 import psutil
@@ -22,7 +24,8 @@ from archlab.training import hardware
 from archlab.training.loop import Callback
 from archlab.training.ranks import ALONE, Ranks
 
-ATTEMPTS = 3  # a run that takes this many workers down with it is the cause, not a victim
+W = TypeVar("W")  # a worker
+_MOST_DEATHS = 3  # a run that takes this many workers down with it is the cause, not a victim
 # loky takes a worker that has grown by 300 MB for a leak and replaces it; a model is not a leak.
 NO_RECYCLING = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**50)}
 _IDLE_SECONDS = 120
@@ -54,6 +57,89 @@ def complete(
             ranks.from_first(lambda: run.evaluate(split, job.corpus, audit=False))  # the sweep refuses a leak
 
 
+class Attempt:
+    """One worker's try at one run. The hooks do nothing for a worker that writes into the store itself."""
+
+    def __init__(self, job: Job, future: Future[Any]) -> None:
+        self.job, self.future = job, future
+
+    def lost_its_worker(self) -> bool:
+        """Asked once the future is done."""
+        return self.future.cancelled() or isinstance(self.future.exception(), BrokenExecutor)
+
+    def fetch_checkpoint(self) -> bool:
+        """Bring a new checkpoint into the store, and say whether there was one."""
+        return False
+
+    def finish(self) -> None:
+        """Have the ended run in the store, or raise its error."""
+        self.future.result()
+
+    def stop(self) -> None:
+        self.future.cancel()
+
+
+def share_out(
+    jobs: Sequence[Job],
+    workers: Callable[[], Sequence[W]],
+    start: Callable[[W, Job], Attempt],
+    await_worker: Callable[[], None] = lambda: None,
+) -> Generator[Job, None, None]:
+    """Give each job to a free worker, and yield it as it ends. A dead worker's job goes to the next free one.
+
+    `workers` lists those that are there now, and `await_worker` is called when there are none.
+    """
+    waiting, deaths = deque(jobs), Counter[str]()
+    running: dict[W, Attempt] = {}
+    try:
+        while waiting or running:
+            for worker in workers():
+                if waiting and worker not in running:
+                    running[worker] = start(worker, waiting.popleft())
+            if not running:
+                await_worker()
+            wait([attempt.future for attempt in running.values()], timeout=1, return_when=FIRST_COMPLETED)
+            present = workers()
+            for worker, attempt in list(running.items()):
+                job, done = attempt.job, attempt.future.done()
+                if done and not attempt.lost_its_worker():
+                    running.pop(worker).finish()
+                    yield job
+                elif done or worker not in present:
+                    running.pop(worker).stop()
+                    deaths[job.id] += 1
+                    if deaths[job.id] == _MOST_DEATHS:
+                        raise _kills_its_workers(job)
+                    warn(f"a worker died; run {job.id} goes on from its last checkpoint")
+                    waiting.appendleft(job)
+                elif attempt.fetch_checkpoint():
+                    deaths[job.id] = 0  # it gets on, so its workers only run out of time
+    except StoppedError:
+        wait([attempt.future for attempt in running.values()])  # they stop at their next step, and save it
+        raise
+    finally:
+        for attempt in running.values():
+            attempt.stop()
+
+
+def _kills_its_workers(job: Job) -> ArchlabError:
+    return ArchlabError(
+        f"workers keep dying on {job.variant} with seed {job.settings.seed}, most likely for lack of memory; "
+        "finished runs are kept, so try again with fewer workers or a smaller model"
+    )
+
+
+class LocalWorker(NamedTuple):
+    number: int
+    n_threads: int
+    gpu: str | None
+
+
+# Workers outlive a sweep by _IDLE_SECONDS, since a study is several sweeps and torch is slow to import.
+# Each has a pool of its own, because loky fails all of a pool's work when one of its workers dies.
+_pools: dict[LocalWorker, Any] = {}
+
+
 def _serve(parent: int, n_threads: int) -> None:
     """Set a worker up: its share of the cores, and an end to it when its parent is gone."""
 
@@ -69,43 +155,62 @@ def _serve(parent: int, n_threads: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-Seat = tuple[int, int, str | None]  # a worker's number, threads and GPU
-
-# Workers outlive a sweep by _IDLE_SECONDS, since a study is several sweeps and torch is slow to import.
-# Each has a pool of its own, because loky fails all of a pool's work when one of its workers dies.
-_pools: dict[Seat, Any] = {}
-
-
-def _submit(seat: Seat, job: Job, split: str, root: Path) -> Future[None]:
-    _, n_threads, gpu = seat
-    if seat not in _pools:
-        env = {"OMP_NUM_THREADS": str(n_threads)} | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
-        _pools[seat] = loky.ProcessPoolExecutor(
-            1,
-            timeout=_IDLE_SECONDS,
-            initializer=_serve,
-            initargs=(os.getpid(), n_threads),
-            env=env | NO_RECYCLING,
+def _submit(worker: LocalWorker, *call: Any) -> Future[Any]:
+    if worker not in _pools:
+        env = NO_RECYCLING | {"OMP_NUM_THREADS": str(worker.n_threads)}
+        if worker.gpu is not None:
+            env["CUDA_VISIBLE_DEVICES"] = worker.gpu
+        _pools[worker] = loky.ProcessPoolExecutor(
+            1, timeout=_IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(), worker.n_threads), env=env
         )
     try:
-        future: Future[None] = _pools[seat].submit(complete, job, split, root, live_callbacks(job))
+        future: Future[Any] = _pools[worker].submit(*call)
         # loky starts a new worker for one that idled out, but watches it only from its next call on.
-        _pools[seat].submit(int)
+        _pools[worker].submit(int)
     except BrokenExecutor:  # it died while idle
-        _dismiss(seat)
-        return _submit(seat, job, split, root)
+        _dismiss(worker)
+        return _submit(worker, *call)
     return future
 
 
-def _dismiss(seat: Seat) -> None:
-    if pool := _pools.pop(seat, None):
+def _dismiss(worker: LocalWorker) -> None:
+    if pool := _pools.pop(worker, None):
         pool.shutdown(wait=True, kill_workers=True)
 
 
 def dismiss_workers() -> None:
     """End the idle workers now."""
-    for seat in list(_pools):
-        _dismiss(seat)
+    for worker in list(_pools):
+        _dismiss(worker)
+
+
+class _LocalAttempt(Attempt):
+    def __init__(self, worker: LocalWorker, job: Job, split: str, root: Path) -> None:
+        super().__init__(job, _submit(worker, complete, job, split, root, live_callbacks(job)))
+        self.worker = worker
+
+    def stop(self) -> None:
+        _dismiss(self.worker)
+
+
+def _visible_gpus() -> list[str]:
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def _workers_that_fit(devices: set[str], run_bytes: int, cores: int) -> int:
+    host_bytes = hardware.memory_available(torch.device("cpu"))
+    if devices == {"cpu"}:
+        return max(1, min(cores, host_bytes // (_WORKER_BYTES + 2 * run_bytes)))
+    if devices != {"cuda"}:
+        return 1
+    n_gpus = len(_visible_gpus())
+    if run_bytes >= _SMALL_RUN_BYTES:
+        return n_gpus
+    card_bytes = min(hardware.memory_available(torch.device("cuda", index)) for index in range(n_gpus))
+    by_host = min(cores, host_bytes // _GPU_WORKER_BYTES) // n_gpus
+    by_card = card_bytes // (_GPU_WORKER_BYTES + 4 * run_bytes)
+    return n_gpus * max(1, min(by_host, by_card, _SHARING_A_GPU))
 
 
 class Local:
@@ -118,29 +223,14 @@ class Local:
         return hardware.describe_machines(device)
 
     def at_once(self, job: Job) -> int:
-        return len(self.seats([job] * 1024))
+        return len(self.workers_for([job]))
 
-    def seats(self, jobs: Sequence[Job]) -> list[Seat]:
+    def workers_for(self, jobs: Sequence[Job]) -> list[LocalWorker]:
+        """Few jobs get no more threads each than many would, so a result does not depend on its sweep."""
         cores, devices = loky.cpu_count(only_physical_cores=True), {job.settings.device for job in jobs}
-        gpus: list[str | None] = [None]
-        if devices == {"cuda"}:
-            count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-            gpus = [*(visible.split(",")[:count] if visible else map(str, range(count)))]
-        usual, needed = len(gpus), max(job.memory_needed for job in jobs)
-        host = hardware.memory_available(torch.device("cpu"))
-        if devices == {"cpu"}:
-            usual = min(cores, host // (_WORKER_BYTES + 2 * needed))
-        elif devices == {"cuda"} and needed < _SMALL_RUN_BYTES:
-            card = min(hardware.memory_available(torch.device("cuda", index)) for index in range(len(gpus)))
-            each = (
-                min(cores, host // _GPU_WORKER_BYTES) // len(gpus),
-                card // (_GPU_WORKER_BYTES + 4 * needed),
-            )
-            usual *= max(1, min(*each, _SHARING_A_GPU))
-        count = max(1, min(self.workers or usual, len(jobs)))
-        # A lone job of a parallel sweep still gets one worker's share, so its result is the same.
-        n_threads = max(1, cores // max(1, self.workers or usual))
-        return [(index, n_threads, gpus[index % len(gpus)]) for index in range(count)]
+        count = self.workers or _workers_that_fit(devices, max(job.memory_needed for job in jobs), cores)
+        gpus = itertools.cycle(_visible_gpus()) if devices == {"cuda"} else itertools.repeat(None)
+        return [LocalWorker(number, max(1, cores // count), next(gpus)) for number in range(count)]
 
     def run(self, jobs: Sequence[Job], split: str, root: Path) -> Generator[Job, None, None]:
         on_cpu = all(job.settings.device == "cpu" for job in jobs)
@@ -148,35 +238,12 @@ class Local:
             for job in jobs:
                 complete(job, split, root, live_callbacks(job))
                 yield job
-            return
-        waiting, free = deque((job, 1) for job in jobs), self.seats(jobs)
-        running: dict[Future[None], tuple[Seat, Job, int]] = {}
-        try:
-            while waiting or running:
-                while waiting and free:
-                    seat, (job, attempt) = free.pop(0), waiting.popleft()
-                    running[_submit(seat, job, split, root)] = (seat, job, attempt)
-                for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                    seat, job, attempt = running.pop(future)
-                    free.append(seat)
-                    if not isinstance(future.exception(), BrokenExecutor):
-                        future.result()
-                        yield job
-                        continue
-                    _dismiss(seat)
-                    if attempt == ATTEMPTS:
-                        raise worker_killer(job)
-                    warn(f"a worker died; run {job.id} goes on from its last checkpoint")
-                    waiting.appendleft((job, attempt + 1))
-        except StoppedError:
-            wait(running)  # the others stop at their next step, and save it
-            raise
-        finally:
-            for seat, _, _ in running.values():
-                _dismiss(seat)
+        else:
+            workers = self.workers_for(jobs)
+            yield from share_out(jobs, lambda: workers, partial(_LocalAttempt, split=split, root=root))
 
 
-class Together:
+class Torchrun:
     """Under torchrun, every process runs the same study, and they train each of its runs together."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -192,10 +259,3 @@ class Together:
         for job in jobs:
             complete(job, split, root, ranks=self.ranks)
             yield job
-
-
-def worker_killer(job: Job) -> ArchlabError:
-    return ArchlabError(
-        f"workers keep dying on {job.variant} with seed {job.settings.seed}, most likely for lack of memory; "
-        "finished runs are kept, so try again with fewer workers or a smaller model"
-    )

@@ -62,8 +62,8 @@ class LiveRuns:
         return pd.DataFrame(rows, columns=["variant", "run", "steps", "step", "loss"])
 
 
-LIVE: ContextVar[LiveRuns | None] = ContextVar("watch", default=None)
+LIVE: ContextVar[LiveRuns | None] = ContextVar("live", default=None)
 
 
 def live_callbacks(job: Job) -> list[Callback]:
-    return [partial(_report, watch.folder, job.id)] if (watch := LIVE.get()) else []
+    return [partial(_report, live.folder, job.id)] if (live := LIVE.get()) else []

@@ -21,7 +21,7 @@ from archlab.runs.run import IN_TRAINING, Run, score_name
 from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
 from archlab.studies.entrants import listed, named_by
-from archlab.studies.executors import Executor, Local, Together
+from archlab.studies.executors import Executor, Local, Torchrun
 from archlab.studies.live import LIVE
 from archlab.tasks.selection import MEASURES
 from archlab.training.ranks import joined
@@ -52,8 +52,8 @@ class Sweeper:
         """One row for each settled job, in order."""
         root, ranks = runs_dir(), joined()
         jobs = [replace(job, label=label) for job, label in zip(jobs, labels, strict=True)]
-        if watch := LIVE.get():
-            watch.expect(jobs, labels)
+        if live := LIVE.get():
+            live.expect(jobs, labels)
         runs = ranks.from_first(lambda: {job.id: job.stored(root) for job in jobs})
         pending = {job.id: job for job in jobs if not self._scored(runs[job.id])}
         if pending:
@@ -115,7 +115,7 @@ def sweeper(
         raise ArchlabError("under torchrun, its processes train every run, so there is no `cluster`")
     with progress_bar(1, "runs", "run", progress and ranks.first) as bar:
         if ranks.size > 1:
-            yield Sweeper(Together(ranks), bar, split, audit)
+            yield Sweeper(Torchrun(ranks), bar, split, audit)
         elif cluster is None:
             yield Sweeper(Local(asked.workers), bar, split, audit)
         else:
