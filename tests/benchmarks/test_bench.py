@@ -6,8 +6,8 @@ from archlab.bench import Scale, workloads
 from archlab.bench.measuring import NANOGPT
 from archlab.bench.training import _fewest_steps, _job
 from archlab.bench.turns import Entrant, train_in_turns
+from archlab.studies.rule import TUNING_SEED
 from archlab.studies.sweeps import sweeper
-from archlab.studies.tuning import TUNING_SEED
 from helpers import TINY
 
 

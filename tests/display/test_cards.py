@@ -37,14 +37,14 @@ def test_a_studys_card_leads_with_its_sentence(text):
     study = archlab.compare({"baseline": {}, ODD: {"activation": "gelu"}}, text, 3, **QUICK)
     measured = {"step_seconds": {"baseline": 1.0, ODD: 1.04}, study._gain_name: {ODD: 1.2}}
     scores = [2.0, 1.966, 2.1, 2.069, 2.2, 2.172]  # the differences are -0.031 ± 0.003, and t is 4.303
-    card = read(replace(study, runs=study.runs.assign(score=scores), _measured=measured))
+    card = read(replace(study._with(runs=study.runs.assign(score=scores)), measured=measured))
     assert card.p.text == (
         f"{ODD} is better than baseline by 0.031 nats (0.024 to 0.038), worth 1.20 times the tokens, "
         "at 1.04 times the step time."
     )
     assert card.p.find_next_sibling().name == "img" and "This settles nothing" in card.img.find_next().text
     study.gain()
-    assert archlab.load_study(study.id)._measured.keys() == measured.keys()
+    assert archlab.load_study(study.id).measured.keys() == measured.keys()
 
 
 def test_the_other_cards(tmp_path):
@@ -70,7 +70,7 @@ def test_exports_say_how_they_stand_and_keep_the_one_before(text, tmp_path):
         assert words in tex
     seconds = pd.read_csv(tmp_path / "paper/table.csv").set_index("variant").seconds
     assert seconds.to_dict() == pytest.approx(
-        {k: 20 * x for k, x in study._measured["step_seconds"].items()}, 1e-4
+        {k: 20 * x for k, x in study.measured["step_seconds"].items()}, 1e-4
     )
     with pytest.warns(archlab.ArchlabWarning, match="now in earlier-1"):
         study.against("classic").export(tmp_path / "paper")

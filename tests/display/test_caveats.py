@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 
 import archlab
 from archlab.cli import main
-from archlab.studies import shelf
+from archlab.studies import saved
 from archlab.studies.ladder import Ladder
 from helpers import TINY
 
@@ -78,6 +78,6 @@ def test_a_caveat_of_one_rung_names_it(text):
 def test_a_study_that_was_stored_without_its_caveat_is_listed_with_it():
     stored = Path(__file__).parents[1] / "studies/format_1/adaptive.json"
     assert SAID not in stored.read_text("utf-8")
-    shelf.folder().mkdir(parents=True)
-    shutil.copy(stored, shelf.folder())
+    saved.folder().mkdir(parents=True)
+    shutil.copy(stored, saved.folder())
     assert SAID in archlab.list_studies().caveats.item()

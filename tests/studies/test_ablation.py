@@ -32,6 +32,7 @@ def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
     archlab.register("leaky", activation=leaky)
     found = archlab.ablate("leaky", {"slope": [0.0, 0.5, 1.0]}, text, **QUICK)
     table = found.table.set_index("variant")
+    assert "slope" not in found.study.table and found.study.table.verdict.equals(found.table.verdict)
     assert list(table.slope) == ["0.0", "0.5", "1.0", ""] and table.verdict["baseline"] == "control"
     assert table.difference["slope=0.0"] == pytest.approx(0, abs=1e-6)
     runs = [archlab.train("leaky", text, slope=0.5, seed=s, precision="fp32", **TINY) for s in range(3)]

@@ -1,20 +1,17 @@
 import itertools
-import math
-from types import SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import archlab
-from archlab.files import runs_dir
 from archlab.model.cost import count_parameters
 from archlab.runs import train as train_module
 from archlab.runs.train import Job
-from archlab.studies import timing, tuning
+from archlab.studies import timing
 from helpers import TINY
 
 HERE = TINY | {"workers": 1}
+FAST = HERE | {"tune": False, "audit": False}
 
 
 def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
@@ -25,7 +22,7 @@ def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
     assert all(report.passed for report in study.audits.values()) and len(study.audits) == 3
     for variant, trials in study.tuning.groupby("variant"):
         best = trials[trials.chosen].iloc[0]
-        assert best.score == trials.score.min() and {best.lr / 2, best.lr * 2} <= set(trials.lr)
+        assert best.score == trials.score.min() and trials.lr.min() < best.lr < trials.lr.max()
         assert set(study.runs[study.runs.variant == variant].lr) == {best.lr}
     assert list(study.runs.score) == [archlab.load_run(i).val_loss for i in study.runs.run_id]
     assert [archlab.load_run(i).variant for i in study.runs.run_id[:3]] == ["baseline", "baseline", "classic"]
@@ -43,19 +40,21 @@ def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
     assert archlab.compare(variants, text, 3, **HERE | {"steps": 30}).confirm().table.equals(confirmed.table)
 
 
-def test_tuning_extends_the_grid_either_way_and_climbs_out_of_divergence(text):
-    best = {"high": 16.0, "low": 1 / 8, "fragile": 1 / 32, "endless": 1e9}
+def test_a_variants_own_rate_is_where_its_search_starts_or_is_kept(text):
+    archlab.register("slow", activation="gelu", lr=1e-3)
+    variants, size = {"baseline": {"lr": 0.03}, "slow": {}}, FAST | {"n_layers": 1, "steps": 4}
+    assert archlab.compare(variants, text, 2, **size).table.lr.tolist() == [0.03, 1e-3]
+    study = archlab.compare(variants, text, 2, **size | {"tune": True})
+    assert study.tuning.groupby("variant").lr.nth(2).tolist() == [0.03, 1e-3] and study.table.lr[1] > 1e-3
 
-    def table(jobs, labels, stage):
-        rows = [(label, job.settings.lr) for job, label in zip(jobs, labels, strict=True)]
-        loss = [math.nan if n == "fragile" and lr > 0.05 else abs(math.log(lr / best[n])) for n, lr in rows]
-        return pd.DataFrame(rows, columns=["variant", "lr"]).assign(score=loss, run_id="")
 
-    with pytest.warns(archlab.ArchlabWarning, match="endless: its best lr is at the end of the grid"):
-        found = tuning.tune(
-            dict.fromkeys(best, Job.read("classic", text, TINY)), 1.0, SimpleNamespace(table=table)
+def test_a_rate_at_the_end_of_the_search_has_a_caveat(text, monkeypatch):
+    monkeypatch.setattr("archlab.studies.search._REACH", 1)
+    with pytest.warns(archlab.ArchlabWarning, match="slow: its best lr is at the end of the search, 0.0002"):
+        study = archlab.compare(
+            {"baseline": {}, "slow": {"lr": 1e-4}}, text, 2, **FAST | {"tune": True, "steps": 2}
         )
-    assert dict(found[found.chosen][["variant", "lr"]].values) == best | {"endless": 256}
+    assert "end of the search" in study.table.caveat[1]
 
 
 def test_diverged_runs_stay_in_the_table(text):
@@ -71,7 +70,6 @@ def test_diverged_runs_stay_in_the_table(text):
     [
         ({"baseline": {}, "leaky": {"causal": False}}, {}, "leaky fails the audit"),
         ({"a": {}, "b": {"tokenizer": "byte"}}, {}, "one tokenizer"),
-        ({"a": {}, "b": {"lr": 0.1}}, {}, "tune=False"),
         ({"a": {}, "b": {"nrom": "layer"}}, {}, "did you mean 'norm'"),
         ("baseline", {}, "at least two"),
         (["baseline", "baseline"], {}, "listed twice"),
@@ -87,9 +85,6 @@ def test_a_bad_study_is_refused_before_any_training(text, variants, options, mes
     with pytest.raises(archlab.ArchlabError, match=message):
         archlab.compare(variants, text, **HERE | options)
     assert archlab.list_runs().empty
-
-
-FAST = HERE | {"tune": False, "audit": False}
 
 
 def test_a_twin_is_added_and_judged_against(text):
@@ -136,11 +131,8 @@ def test_a_doubtful_time_ratio_says_so_until_it_is_measured_again(text, monkeypa
     monkeypatch.setattr(timing, "_others_seconds", lambda: 0.0)
     row, words = ask()
     assert (row.time_ratio, row.time_ratio_high) == (1.5, 3) and "varied while it was measured" in words
-    (stored,) = runs_dir().glob(".timings/*.json")
-    stored.write_text('{"time_ratio": 4.0}')  # as the first release stored it
-    row, words = ask()
-    assert row.steps == 3 and "without its spread; pass retime=True" in words
     monkeypatch.setattr(timing, "_times", clock())
+    assert "pass retime=True" in ask()[1]
     row, words = ask(retime=True)
     assert row.steps == 8 and "retime" not in words
     monkeypatch.setattr(timing, "_others_seconds", itertools.count(step=1e6).__next__)

@@ -1,14 +1,10 @@
 """Each idea is judged against a control that differs from it in nothing else, and is tuned as well."""
 
-import math
-
 import pytest
 import torch
 
 import archlab
-from archlab.runs.train import Job
 from archlab.studies.entrants import enter, read_variants
-from archlab.studies.tuning import Search
 from archlab.variant import registry, signatures
 from archlab.variant.registry import resolve
 from helpers import TINY
@@ -183,14 +179,6 @@ def test_a_second_confirmation_takes_its_seeds(text):
     more = confirmed.confirm(seeds=3)
     assert "second look" in more.caveats[0]
     assert more.seeds == [*confirmed.seeds, 2_000_002] and more.split == "test"
-
-
-@pytest.mark.parametrize("best", [-20, -13, -4, 0, 1, 11])
-def test_a_whole_model_or_an_optimizer_finds_its_own_range(best, text):
-    search = Search("mine", {}, Job.read("baseline", text, TINY | {"optimizer": torch.optim.SGD}))
-    while wanted := search.to_bracket():  # it diverges from 8 times the best rate
-        search.trials |= {x: (abs(x - best) if x < best + 3 else math.nan, "") for x in wanted}
-    assert search.best == best and {best - 1, best + 1} <= search.trials.keys() and len(search.trials) <= 14
 
 
 def test_under_equal_time_no_control_has_a_cheaper_loss(text):

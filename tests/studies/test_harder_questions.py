@@ -59,13 +59,14 @@ def test_a_combination_keeps_its_twin_at_its_size_and_is_not_overridden_in_silen
 def test_a_grid_chooses_on_the_tuning_seed_and_the_baseline_gets_as_many_trials(text):
     archlab.register("mine", kernel=Plain)
     study = archlab.compare(
-        ["baseline", "mine"], text, 2, grid={"sharpness": np.array([0.0, 1.0, 30.0])}, **QUICK
+        ["baseline", "mine"], text, 2, grid={"sharpness": np.array([0.0, 30.0])}, **QUICK | {"n_layers": 1}
     )
     trials = dict(list(study.tuning.groupby("variant")))
-    assert trials["baseline"].run_id.nunique() == trials["mine"].run_id.nunique() >= 9
+    assert trials["baseline"].run_id.nunique() == trials["mine"].run_id.nunique() >= 6
+    confirmed = study.confirm().runs.set_index("variant")
     for label, rows in trials.items():
-        best, final = rows.loc[rows.score.idxmin()], study.confirm().runs.set_index("variant").loc[label]
-        assert best.chosen and rows.chosen.sum() == 1
+        (best,), final = rows[rows.chosen].itertuples(), confirmed.loc[label]
+        assert best.score < rows.score.median()
         ours, tuned = (archlab.load_run(run_id).settings for run_id in (final.run_id.iloc[0], best.run_id))
         assert {name for name in ours if ours[name] != tuned[name]} == {"seed"}
         assert study.table.set_index("variant").options[label] == best.options

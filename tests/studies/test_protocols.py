@@ -87,7 +87,7 @@ def test_a_second_study_trains_only_its_own_variant_and_says_so_first(text, caps
     assert "(8 of baseline, 4 of known-gelu)" in capsys.readouterr().err
     before = set(archlab.list_runs().id)
     second = archlab.compare(["baseline", "known-elu"], text, **FIRST_LOOK | {"progress": True})
-    assert "minutes for the first runs (4 of known-elu)" in capsys.readouterr().err
+    assert "for the first runs (4 of known-elu)" in capsys.readouterr().err
     assert set(archlab.list_runs().id) - before == set(second.runs.query("variant != 'baseline'").run_id)
     again = archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK | {"progress": True})
     assert "Expect" not in capsys.readouterr().err
@@ -111,27 +111,34 @@ def test_more_minutes_add_runs_to_those_there_are(text):
     more = archlab.compare(["baseline", "known-gelu"], text, margin=0, **QUIET, minutes=0.3 + 2.6 * spent)
     assert set(few.runs.run_id) < set(more.runs.run_id) and more.table.seeds[1] <= 24
     assert few.table.verdict[1] == "inconclusive" and "more minutes than the 0.01 that" in repr(few)
-    assert not archlab.compare(["baseline", "known-gelu"], text, 4, margin=0, **QUIET).way_on
+
+
+def test_seeds_under_a_protocol_are_shared_and_judged_in_pairs(text):
+    study = archlab.compare(["baseline", "known-gelu"], text, 2, margin=0, **QUIET)
+    assert study.runs.seed.tolist() == [0, 0, 1, 1] and study.runs.lr.tolist() == [*study.table.lr] * 2
+    assert not {*study.runs.run_id} & {*study.tuning.run_id} and not study.way_on
+    judged = archlab.judge(study.runs, margin=0)
+    assert judged.iloc[0].to_dict() == study.table[judged.columns].iloc[1].to_dict()
 
 
 def test_a_null_idea_has_the_baselines_own_loss(text):
-    study = archlab.compare({"baseline": {}, "null": {"feed_forward": FeedForward}}, text, 4, **QUIET)
+    study = archlab.compare({"baseline": {}, "null": {"feed_forward": FeedForward}}, text, 2, **QUIET)
     assert study.table.difference[1] == pytest.approx(0, abs=1e-4)
 
 
 def test_every_point_of_a_grid_gets_the_same_rates_and_widens_the_interval(text):
     archlab.register("dropped", activation="gelu")
     specs = {"baseline": {}, "dropped": {}}
-    study = archlab.compare(specs, text, 4, grid={"dropout": [0.0, 0.9]}, **QUIET)
+    study = archlab.compare(specs, text, grid={"dropout": [0.0, 0.9]}, **FIRST_LOOK | {"steps": 2})
     rates = study.tuning.groupby(["variant", "options"]).lr.apply(lambda x: tuple(x[:4]))
     assert len(rates) == 4 and rates.nunique() == 1 and study.tuning.chosen.sum() == 2
-    assert study.table.p_holm[1] == pytest.approx(min(1, 4 * study.table.p_value[1]))
+    assert study.table.p_holm[1] == pytest.approx(min(1, 4 / 0.3 * study.table.p_value[1]))
 
 
 def test_a_whole_model_is_scouted_and_its_rival_goes_without_the_lookback(text):
-    study = archlab.compare({"baseline": {}, "bigram": {"model": Bigram}}, text, 4, **QUIET)
+    study = archlab.compare({"baseline": {}, "bigram": {"model": Bigram}}, text, 2, **QUIET)
     assert study.settings["baseline"]["embed_previous"] == 0
-    assert study.runs.query("variant == 'bigram'").lr.min() > 4 * study.runs.lr.iloc[2]
+    assert study.runs.query("variant == 'bigram'").lr.min() > 4 * study.tuning.lr.iloc[2]
 
 
 def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
@@ -150,7 +157,6 @@ def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
         ({"minutes": 0}, "minutes"),
         ({"minutes": 5, "seeds": 5}, "cannot go with seeds"),
         ({"minutes": 5, "ladder": {"n_heads": [2, 4]}}, "cannot go with a ladder"),
-        ({"seeds": 3}, "at least 4 seeds"),
         ({"variants": {"a": {}, "b": {"protocol": "gpu"}}}, "protocol of its own"),
         ({"variants": {"a": {}, "b": {"score_tokens": 16}}}, "score_tokens=16"),
     ],
@@ -181,7 +187,7 @@ def test_the_record_goes_with_a_verdict_and_says_where_the_study_left_it(text, m
     assert "has not been checked" in record.in_words("gpu")
 
 
-def test_gain_and_forecast_train_other_lengths_at_the_chosen_rates(text):
+def test_gain_trains_other_lengths_at_the_chosen_rates(text):
     study = archlab.compare(
         {"baseline": {}, "twice": {"steps": 32}}, text, 3, tune=False, **QUIET | {"steps": 16}
     )
@@ -189,9 +195,6 @@ def test_gain_and_forecast_train_other_lengths_at_the_chosen_rates(text):
     # Twice the steps match the control at twice its steps, which is no gain for each token.
     assert gain.tokens_low < 1 < gain.tokens_high and gain.tokens == pytest.approx(1, rel=0.3)
     assert gain.in_words.startswith(f"To match twice, baseline needs {gain.tokens:.2f} times the tokens")
-    forecast, runs = study.forecast().iloc[0], archlab.list_runs()
-    half = runs[runs.step == 16].val_loss[:2].mean() - runs[runs.step == 8].val_loss.mean()
-    assert forecast.at_half == pytest.approx(half) and forecast.ci_low < forecast.forecast < forecast.ci_high
 
 
 def test_the_report_card_has_every_measure(text, monkeypatch):
@@ -200,7 +203,7 @@ def test_the_report_card_has_every_measure(text, monkeypatch):
     monkeypatch.setattr("archlab.studies.report_card._PAIRS", (2, 4))
     monkeypatch.setattr("archlab.studies.report_card._PROMPTS", (8, 256))
     variants = ["baseline", "known-learned-positions", "known-linear-attention"]
-    study = archlab.compare(variants, text, 4, **QUIET)
+    study = archlab.compare(variants, text, 2, **QUIET)
     card = study.report_card(steps=2)
     values = card.table.set_index(["measure", "variant", "x"]).value.sort_index()
     assert card.table.groupby("measure").variant.nunique().to_list() == [3] * 6
@@ -222,8 +225,8 @@ def test_the_shell_takes_a_protocol(text, capsys):
     flags += ["--corpus", str(text), "--protocol", "screen", "--json"]
     main(["train", *flags])
     assert json.loads(capsys.readouterr().out)["settings"]["embed_previous"] == 1
-    more = ["--minutes", "0.01", "--workers", "1", "--no-audit", "--gain", "--forecast"]
+    more = ["--minutes", "0.01", "--workers", "1", "--no-audit", "--gain"]
     main(["compare", "baseline", "known-gelu", *flags, *more])
     found = json.loads(capsys.readouterr().out)
     assert found["protocol"] == "screen" and found["record"].startswith("Record")
-    assert [found[name][0]["variant"] for name in ("gain", "forecast")] == ["known-gelu"] * 2
+    assert found["gain"][0]["variant"] == "known-gelu"

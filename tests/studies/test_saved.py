@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +19,8 @@ from torch import nn
 
 import archlab
 from archlab.model.code import KNOWN
-from archlab.studies import shelf
+from archlab.studies import saved
 from archlab.studies.live import LIVE, LiveRuns, StoppedError
-from archlab.studies.saved import lost_runs
 from archlab.training.loop import Trainer
 from archlab.variant.registry import REGISTERED
 from helpers import TINY
@@ -96,14 +96,16 @@ def test_another_variant_needs_no_old_code_and_more_seeds_do(study, text):
 
 
 def test_a_study_under_a_protocol_reopens_and_takes_a_variant(text):
-    size = QUICK | {"tune": True, "steps": 4, "tokenizer": "char", "protocol": "screen", "seeds": 4}
+    size = QUICK | {"steps": 4, "tokenizer": "char", "protocol": "screen", "minutes": 0.01}
     first = archlab.compare(["baseline", "known-gelu"], text, **size)
     reopened = archlab.load_study(first.id, workers=1)
     pd.testing.assert_frame_equal(reopened.table, first.table)
     whole = archlab.compare(["baseline", "known-gelu", "known-elu"], text, **size)
     pd.testing.assert_frame_equal(reopened.extend(["known-elu"]).table, whole.table)
-    with pytest.raises(archlab.ArchlabError, match="already"):
-        reopened.extend(seeds=3)
+    paired = reopened.extend(seeds=3)
+    assert paired.runs.seed.tolist() == [0, 0, 1, 1, 2, 2] and "seeds were added after" in paired.caveats[-1]
+    with pytest.raises(archlab.ArchlabError, match="3 already"):
+        paired.extend(seeds=2)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -127,7 +129,7 @@ def test_a_stopped_study_is_listed_and_goes_on(text, workers, monkeypatch):
 def test_a_study_whose_runs_were_deleted_or_damaged_is_resumed(text, tmp_path, kind):
     size = QUICK | {"seeds": 2, "steps": 4} | ({"score_length": 8} if kind == "at a length" else {})
     if kind == "under a protocol":
-        size |= {"tune": True, "tokenizer": "char", "protocol": "screen", "seeds": 4}
+        size |= {"seeds": None, "tokenizer": "char", "protocol": "screen", "minutes": 0.01}
     study = archlab.compare(["baseline", "classic"], text, **size)
     study = study.confirm() if kind == "confirmed" else study
     listed = archlab.list_studies()
@@ -141,7 +143,7 @@ def test_a_study_whose_runs_were_deleted_or_damaged_is_resumed(text, tmp_path, k
     with pytest.warns(archlab.ArchlabWarning, match="trained again"):
         again = archlab.load_study(study.id, resume=True, workers=1)
     pd.testing.assert_frame_equal(*(x.table.drop(columns="train_seconds") for x in (again, study)))
-    assert again.id == study.id and archlab.list_studies().equals(listed) and not lost_runs(again)
+    assert again.id == study.id and archlab.list_studies().equals(listed) and not again.lost_runs()
     assert (sound / "run.json").read_bytes() == untouched
 
 
@@ -167,7 +169,7 @@ def test_every_idea_and_every_edit_counts_as_tried(study, text):
 
 def test_an_edit_under_the_same_name_and_another_view_stay_apart(study, text, tmp_path):
     archlab.register("gated", feed_forward=Gated, share=2.0)
-    script = study.extend({"edited": {"variant": "gated"}}).plan.script.text()
+    script = study.extend({"edited": {"variant": "gated"}}).request.script.text()
     exec(script.replace("tune=False", "tune=False, workers=1"), names := {"__name__": "repeat"})
     shares = [names["study"].settings[x]["parts"][0]["options"] for x in ("gated", "edited")]
     assert shares == [{"share": 0.5}, {"share": 2.0}]
@@ -196,8 +198,8 @@ def test_the_exported_script_repeats_the_study_elsewhere(text, tmp_path):
         (tmp_path / name).unlink()
     elsewhere = os.environ | {"ARCHLAB_RUNS": str(tmp_path / "elsewhere")}
     subprocess.run([sys.executable, script], env=elsewhere, check=True, cwd=tmp_path.parent)
-    saved = [json.loads(path.read_text())["result"] for path in tmp_path.glob("elsewhere/.studies/*")]
-    (repeated,) = (result["runs"] for result in saved if result["split"] == "test")
+    results = [json.loads(path.read_text())["result"] for path in tmp_path.glob("elsewhere/.studies/*")]
+    (repeated,) = (result["runs"] for result in results if result["split"] == "test")
     assert repeated["variant"] == study.runs.variant.tolist()
     assert repeated["score"] == pytest.approx(study.runs.score.tolist(), abs=1e-5)
 
@@ -212,7 +214,7 @@ def test_source_that_was_edited_since_it_ran_is_not_passed_off_as_the_studys(tex
 
 
 def test_damaged_and_newer_files_are_named_and_left_alone(study):
-    path = shelf.folder() / f"{study.id}.json"
+    path = saved.folder() / f"{study.id}.json"
     record = json.loads(path.read_text())
     for content, message in [
         ("{", "not a whole saved study"),
@@ -222,7 +224,7 @@ def test_damaged_and_newer_files_are_named_and_left_alone(study):
             "not a whole saved study",
         ),
         (json.dumps(record | {"result": {"runs": {}}}), "not a whole saved study"),
-        (json.dumps(record | {"format": 2}), "study format 2"),
+        (json.dumps(record | {"format": 3}), "study format 3"),
     ]:
         path.write_text(content)
         with pytest.raises(archlab.ArchlabError, match=message):
@@ -234,11 +236,50 @@ def test_damaged_and_newer_files_are_named_and_left_alone(study):
     assert path.read_text() == content
 
 
+STORED = Path(__file__).parent  # the files of format_1/ and format_2/ are never regenerated
+
+
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).with_name("format_1").glob("*.json")), ids=lambda x: x.stem
+    "path", sorted(STORED.glob("format_*/*.json")), ids=lambda x: f"{x.parent.name}-{x.stem}"
 )
-def test_studies_of_format_1_open(path):
-    """These files are never regenerated."""
-    study, stored = archlab.load_study(path), json.loads(path.read_text())["result"]["verdicts"]
-    assert study.table.verdict.tolist() == stored["verdict"] and "nats" in study.summary[0]
-    assert study.table.ci_high[1:].tolist() == pytest.approx(stored["ci_high"][1:])
+def test_stored_studies_open_and_their_runs_give_the_verdicts_that_they_hold(path):
+    study, result = archlab.load_study(path), json.loads(path.read_text())["result"]
+    stored = result.get("table") or result["verdicts"]
+    for table in (study.table, replace(study, saved_table=None).table):
+        assert table.verdict.tolist() == stored["verdict"]
+        assert table.ci_high[1:].tolist() == pytest.approx(stored["ci_high"][1:])
+    assert "nats" in study.summary[0]
+
+
+def test_a_later_rule_does_not_change_a_saved_verdict(study, monkeypatch):
+    before = study.table
+    monkeypatch.setattr("archlab.studies.statistics._verdict", lambda *_: "better")
+    monkeypatch.setattr("archlab.studies.statistics.interval", lambda *_: (-1.0, 1.0, 1.0))
+    reopened = archlab.load_study(study.id)
+    pd.testing.assert_frame_equal(reopened.table, before)
+    assert before.verdict[1] != reopened.against("gated").table.verdict[0] == "better"
+
+
+def edited_format_1(name, edit):
+    record = json.loads((STORED / "format_1" / f"{name}.json").read_text())
+    edit(record)
+    saved.folder().mkdir(parents=True)
+    (saved.folder() / f"{record['id']}.json").write_text(json.dumps(record))
+    return record["id"]
+
+
+def test_a_stopped_study_of_format_1_is_listed_and_goes_on():
+    def stop(record):
+        record["result"] = None
+        record["plan"] |= {"tune": False, "seeds": [0, 1]}
+
+    stopped = edited_format_1("adaptive", stop)
+    assert archlab.list_studies().status.tolist() == ["unfinished"]
+    study = archlab.load_study(stopped, resume=True, workers=1, progress=False)
+    assert study.runs.variant.tolist() == ["baseline", "known-gelu"] * 2 and study.protocol == "screen"
+
+
+def test_a_time_ratio_of_format_1_that_has_no_spread_says_so():
+    ratios = {"baseline": [1.0, 1.0, 1.0, 0.0], "known-gelu": [4.0, None, None, 0.0]}
+    study = archlab.load_study(edited_format_1("adaptive", lambda x: x["result"].update(ratios=ratios)))
+    assert study.table.time_ratio[1] == 4 and "without its spread; pass retime=True" in study.caveats[0]

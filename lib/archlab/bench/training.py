@@ -11,9 +11,9 @@ from archlab.bench.measuring import BY_WORD, NANOGPT, Scale
 from archlab.bench.turns import Entrant, train_in_turns
 from archlab.errors import warn
 from archlab.runs.train import Job
-from archlab.studies.seeds import TUNING_SEED
+from archlab.studies.engine import tune
+from archlab.studies.rule import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper
-from archlab.studies.tuning import tune
 from archlab.training import hardware
 from archlab.variant.protocols import PROTOCOLS
 
@@ -122,7 +122,7 @@ def recipe(scale: Scale) -> pd.DataFrame:
     with sweeper(None, None, True) as runner:
         rough = runner.table([same.but(seed=seed) for seed in (TUNING_SEED, TUNING_SEED + 1)], ["plain"] * 2)
         goal = rough.score.mean() - _SAFETY
-        rates = tune({"plain": same.but(steps=steps * 3 // 4)}, 2 * same.settings.lr, runner)
+        rates = tune({"plain": same.but(steps=steps * 3 // 4, lr=2 * same.settings.lr)}, runner)
         tuned = same.but(lr=float(rates[rates.chosen].lr.iloc[0]))
         tuned = tuned.but(steps=_fewest_steps(tuned, goal, steps * 3 // 4, runner))
         better = better.but(steps=_fewest_steps(better, goal, steps // 10, runner))
@@ -154,7 +154,7 @@ def standard(scale: Scale) -> pd.DataFrame:
     usual = NANOGPT | {"steps": steps, "embed_previous": 0}
     plain = _job("classic", scale.words, protocol="standard", **usual)
     with sweeper(None, None, True) as runner:  # as in `recipe`
-        rates = tune({"plain": plain.but(steps=steps // 2)}, 4 * plain.settings.lr, runner)
+        rates = tune({"plain": plain.but(steps=steps // 2, lr=4 * plain.settings.lr)}, runner)
         plain = plain.but(lr=float(rates[rates.chosen].lr.iloc[0]))
         goal = runner.table([plain.but(seed=TUNING_SEED)], ["plain"]).score[0] - 2 * _SAFETY
         enough = ours.but(steps=_fewest_steps(ours, goal, steps // 3, runner))

@@ -11,7 +11,7 @@ from archlab.data.corpus import Corpus, load_corpus
 from archlab.display import plots
 from archlab.errors import ArchlabError
 from archlab.runs.job import Job
-from archlab.studies.seeds import read_seeds
+from archlab.studies.request import read_seeds
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
 from archlab.studies.sweeps import sweep

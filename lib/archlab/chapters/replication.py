@@ -10,8 +10,8 @@ from archlab.data.corpus import Corpus, load_corpus
 from archlab.runs.job import Job
 from archlab.runs.run import load_run
 from archlab.studies.claims import Claim
+from archlab.studies.engine import tune
 from archlab.studies.sweeps import sweeper
-from archlab.studies.tuning import tune
 
 _TUNING_TOKENS = 32768
 
@@ -48,9 +48,11 @@ class Replication(Chapter):
         if not self.amounts["tune"]:
             return dict(variants)
         steps = max(1, round(share * self.source["steps"]))
-        jobs = self.source_jobs(variants, steps=steps, score_tokens=_TUNING_TOKENS, eval_every=None)
+        jobs = self.source_jobs(
+            variants, steps=steps, score_tokens=_TUNING_TOKENS, eval_every=None, lr=centre
+        )
         with sweeper(**self.where, progress=True) as runner:
-            trials = tune(dict(zip(jobs, runner.settle([*jobs.values()]), strict=True)), centre, runner)
+            trials = tune(dict(zip(jobs, runner.settle([*jobs.values()]), strict=True)), runner)
         self.table("source_tuning", trials.drop(columns="run_id").assign(steps=steps))
         best = trials[trials.chosen].set_index("variant").lr
         return {name: spec | {"lr": float(best[name])} for name, spec in variants.items()}

@@ -143,7 +143,7 @@ class YourOwnVariant(Chapter):
         study, now = panel.study, Script().add({self.idea: {"variant": self.idea}}, {})
         if study is None or self.idea not in study.jobs:
             return None
-        job, then = study.jobs[self.idea], study.plan.script.lines.values()
+        job, then = study.jobs[self.idea], study.request.script.lines.values()
         codes = [
             [x.code for x in its.user_parts()] for its in (job.settings, resolve(self.idea, {}).settings)
         ]

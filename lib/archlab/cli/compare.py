@@ -30,7 +30,7 @@ _STUDY_FLAGS = (
     size_flag,
     option_flag,
     click.option("--minutes", type=float, help="Add runs to an open verdict for up to this long a variant."),
-    click.option("--seeds", type=int, help="Seeds for each variant; 5, or as many as a protocol needs."),
+    click.option("--seeds", type=int, help="Judge on this many shared seeds; 5, or a protocol's own rule."),
     click.option("--baseline", help="The control; `baseline` if listed, otherwise the first or its twin."),
     click.option("--margin", default=0.02, help="Differences inside this, in nats, do not matter."),
     click.option("--level", default=0.95, help="Confidence level."),
@@ -80,9 +80,8 @@ def _carry_out(
         check_folder(export)
     found = start(**given(options))
     found = found.confirm() if confirm else found
-    holders = found, getattr(found, "study", None)
     names = ("id", "split", "table", "runs", "tuning", "trend", "protocol", "record", "standing", "caveats")
-    data = {name: getattr(x, name) for name in names for x in holders[::-1] if hasattr(x, name)}
+    data = {name: getattr(found, name) for name in names if hasattr(found, name)}
     if not as_json:  # now, so that the verdict is not held up by the rest, or lost to an error in it
         click.echo(visible(repr(found), keep="\n"))
     for name in further:
@@ -98,7 +97,6 @@ def _carry_out(
 
 _IN_WORDS: dict[str, Callable[[Any], str]] = {
     "gain": lambda table: "\n".join(table.in_words),
-    "forecast": lambda table: table.to_string(index=False, na_rep="", float_format="{:.3g}".format),
     "report_card": lambda card: repr(replace(card, caveats=[])),  # the study above has said them
     "tried": repr,
 }
@@ -136,7 +134,6 @@ def _labelled(variants: Sequence[str], own: Sequence[tuple[str, str]]) -> Any:
 @click.option(
     "--gain", is_flag=True, help="Say how many times the tokens and time the control needs to match."
 )
-@click.option("--forecast", is_flag=True, help="Forecast each difference in a run 4 times as long.")
 @click.option("--report-card", is_flag=True, help="Probe recall, copying, length, rate and generation.")
 def compare(variants: Sequence[str], own: Sequence[tuple[str, str]], **options: Any) -> None:
     """Audit, tune, train several seeds, and judge VARIANTS against a baseline.

@@ -10,7 +10,6 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from archlab.display import anatomy, plots, report, tables
-from archlab.display.theme import captioned
 
 _SAMPLE = 60  # tokens of a corpus that are shown
 
@@ -51,12 +50,6 @@ def study(found: Any, too_small: str) -> str:
 
 def ladder(found: Any) -> str:
     figure = plots.ladder(found.table, found.first.margin, found.first.level)
-    return _card(_picture("Each difference in loss", figure), report.verbatim(repr(found)))
-
-
-def ablation(found: Any) -> str:
-    figure = plots.verdicts(found.table, found.study.margin, found.study.level)
-    figure = captioned(figure, found.study.standing)
     return _card(_picture("Each difference in loss", figure), report.verbatim(repr(found)))
 
 

@@ -82,6 +82,73 @@ def _removed_ideas(record: Mapping[str, Any]) -> list[str]:
     return [] if unused else [f"the one with settings such as {min(unknown)}"]
 
 
+def study_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had a `plan` for a request, a `design` for a rule, and only part of the table."""
+    if record["format"] > 1:
+        return record
+    plan, result = record["plan"], record["result"]
+    request = {name: plan[name] for name in ("baseline", "twins", "seeds", "protocol", "script")}
+    request |= {name: plan[name] for name in ("equal", "tune", "audit")}
+    request |= {
+        "entrants": [
+            {"label": x["label"], "point": x["point"], "job": _job(x["job"])} for x in plan["searches"]
+        ],
+        "minutes": None if plan["seeds"] else plan["minutes"],
+        "margin": plan["rule"]["margin"],
+        "level": plan["rule"]["level"],
+        "score_length": plan["length"],
+        # A registered rate used to be kept. If this request is carried out again, it is tuned.
+        "notes": {
+            label: [note for note in notes if not note.startswith("it keeps its registered lr")]
+            for label, notes in plan.get("notes", {}).items()
+        },
+    }
+    kept = {name: record[name] for name in ("id", "created", "measured")}
+    return kept | {
+        "format": 2,
+        "request": request,
+        "result": None if result is None else _study_result(result),
+    }
+
+
+def _job(job: dict[str, Any]) -> dict[str, Any]:
+    return job | {"settings": settings(job["settings"])}
+
+
+def _study_result(old: dict[str, Any]) -> dict[str, Any]:
+    jobs = {label: _job(job) for label, job in old["jobs"].items()}
+    rule = {"margin": old["margin"], "level": old["level"]}
+    if old["design"] is None:
+        rule["seeds"] = [*dict.fromkeys(old["runs"]["seed"])]
+    else:
+        rule["family"], rule["minutes"], fixed_runs = old["design"]
+        if (
+            fixed_runs
+        ):  # under a protocol, `seeds` asked for unpaired runs, whose one look had the whole error rate
+            rule["shares"] = [1.0] * 17
+    notes, audits = {label: [*its] for label, its in old["notes"].items()}, dict(old["audits"])
+    for label, (ratio, low, *_) in old["ratios"].items():
+        if low is None:
+            notes.setdefault(label, []).append(
+                f"its steps rest on a time ratio of {ratio:.2f} that was stored without its spread; "
+                "pass retime=True, on a quiet machine, to measure it again"
+            )
+    unaudited = {"check": "trained", "status": "warn", "value": None}
+    unaudited["detail"] = "it was audited only before it was trained; compare it again"
+    for label, checks in audits.items():
+        if jobs[label]["settings"]["parts"] and "trained" not in checks["check"]:
+            audits[label] = {name: [*column, unaudited[name]] for name, column in checks.items()}
+    same = ("runs", "tuning", "chosen", "ratios", "baseline", "split", "score_length", "record")
+    return {name: old[name] for name in same} | {
+        "jobs": jobs,
+        "audits": audits,
+        "notes": notes,
+        "rule": rule,
+        "left_out": old.get("left_out", ""),
+        "table": {name: column for name, column in old["verdicts"].items() if name != "p"},
+    }
+
+
 def with_todays_fingerprints(settings: Settings, given: Sequence[Any] = ()) -> Settings:
     """Stored settings, with today's fingerprint for each part that is registered or `given`."""
     if settings.user_parts():

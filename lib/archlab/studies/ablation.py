@@ -2,12 +2,9 @@
 
 import inspect
 import itertools
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -18,84 +15,15 @@ from archlab.studies import grids
 from archlab.studies.compare import compare
 from archlab.studies.entrants import named_by, read_variants
 from archlab.studies.study import Study
-from archlab.studies.tuning import in_words
-from archlab.studies.wording import too_small
+from archlab.studies.wording import in_words
 from archlab.variant import registry
 from archlab.variant.built_in import TWINS, VARIANTS
 from archlab.variant.settings import Settings
 from archlab.variant.variant import Variant
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _MOST_PIECES = 5
 Keywords = dict[str, Any]
 Cases = dict[str, tuple[Keywords, dict[str, str]]]  # by label: its spec, and what it has of each factor
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Ablation:
-    """What `ablate` found. `factors` has a row for each case, and a column for each thing that was varied."""
-
-    study: Study
-    factors: pd.DataFrame
-
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        """Each case against the control, and against the case with the lowest loss."""
-        table = self.study.table
-        table = table[table.variant.isin([*self.factors.index, self.study.baseline])]
-        best = table.sort_values("mean").variant.iloc[0]
-        behind = self.study.among_all_pairs(best).set_index("variant")[["difference", "verdict"]]
-        behind.columns = pd.Index(["behind_best", "against_best"])
-        table = table.join(behind, "variant").fillna({"against_best": "best"})
-        factors = self.factors.reindex(table.variant, fill_value="").set_axis(table.index)
-        # A factor that shares a name with a result, such as `steps`, already has its column.
-        return pd.concat(
-            [table.variant, factors.drop(columns=table.columns, errors="ignore"), table.iloc[:, 1:]], axis=1
-        )
-
-    @property
-    def caveats(self) -> list[str]:
-        return self.study.caveats
-
-    def confirm(self, seeds: int | None = None, **where: Any) -> "Ablation":
-        return replace(self, study=self.study.confirm(seeds, **where))
-
-    def plot(self) -> "Figure":
-        from archlab.display.plots import verdicts
-        from archlab.display.theme import captioned
-
-        study = self.study
-        caption = " ".join([study.standing, *study.caveats, study.record])
-        return captioned(verdicts(self.table, study.margin, study.level), caption)
-
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """As `Study.export`, with the ablation's table and picture. Returns the report's path."""
-        from archlab.studies.export import export_ablation
-
-        return export_ablation(self, folder)
-
-    def _repr_html_(self) -> str:
-        from archlab.display import cards
-
-        return cards.ablation(self)
-
-    def __repr__(self) -> str:
-        columns = [
-            "variant",
-            "mean",
-            "difference",
-            "ci_low",
-            "ci_high",
-            "verdict",
-            "behind_best",
-            "against_best",
-        ]
-        body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4f}".format)
-        study = self.study
-        heading = f"Loss in nats on {study.scope}, margin {study.margin:g}"
-        return "\n".join(filter(None, [heading, body, *study.caveats, too_small(study), study.record]))
 
 
 def _by_values(name: Any, values: Any, shared: Keywords) -> Cases:
@@ -187,8 +115,10 @@ def ablate(
     values: Mapping[str, Iterable[Any]] | None = None,
     corpus: CorpusLike | None = None,
     **arguments: Any,
-) -> Ablation:
+) -> Study:
     """Find which value, or which piece, does the work. `arguments` are those of `compare`.
+
+    The study's table has a column for each thing that was varied, and judges each case against the best.
 
     archlab.ablate("mine", {"window": [4, 16, 64]})  # every value of an option or a setting
     archlab.ablate("mine")  # every combination of the parts and settings that it was registered with
@@ -202,5 +132,5 @@ def ablate(
         cases = _by_pieces(variant, shared, arguments.get("tune", True))
     else:
         cases = _by_values(variant, values, shared)
-    study = compare({label: spec for label, (spec, _) in cases.items()}, corpus, **arguments)
-    return Ablation(study, pd.DataFrame([its for _, its in cases.values()], index=[*cases]))
+    study: Study = compare({label: spec for label, (spec, _) in cases.items()}, corpus, **arguments)
+    return replace(study, factors=pd.DataFrame([its for _, its in cases.values()], index=[*cases]))

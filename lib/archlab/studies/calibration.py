@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from archlab.studies.sequential import Arm, Design
-from archlab.studies.statistics import Rule
+from archlab.studies.rule import Arm, Rule
 
 
 def simulate(
@@ -28,27 +27,22 @@ def simulate(
     deviation of a control's run, a variant's is `noisier` times that, and `shared` of their variance is
     common to the runs of one seed.
     """
-    generator, design = np.random.default_rng(seed), Design(Rule.read({}), minutes=most_runs)
+    generator, rule = np.random.default_rng(seed), Rule(minutes=most_runs)
 
     def study() -> dict[str, float]:
-        control, variant, by_seed = Arm(), Arm(), generator.normal(size=128)
+        control, variant, by_seed = Arm("control"), Arm("variant"), generator.normal(size=128)
         truth = {control: (0.0, noise), variant: (effect, noise * noisier)}
         best = {arm: generator.uniform(-1, 1) for arm in truth}
-
-        def train(wanted: list[tuple[Arm, float]]) -> None:
-            for arm, rung in wanted:
-                (lowest, spread), off = truth[arm], rung - best[arm]
-                luck = math.sqrt(shared) * by_seed[len(arm)] + math.sqrt(1 - shared) * generator.normal()
+        while wanted := rule.next_runs([control, variant], [("variant", "control")]):
+            for arm, trial in wanted:
+                (lowest, spread), off = truth[arm], trial.rung - best[arm]
+                luck = math.sqrt(shared) * by_seed[trial.seed] + math.sqrt(1 - shared) * generator.normal()
                 score = lowest + bend * 8 * (math.expm1(off / 2) - off / 2) + spread * luck
-                arm.scores.append(score if off < 4 else math.nan)
-                arm.rungs.append(rung)
-                arm.minutes.append(1.0)
-
-        design.play({"control": [control], "variant": [variant]}, [("variant", "control")], train)
-        return design.row(variant, control)
+                arm.trials.append(trial._replace(score=score if off < 4 else math.nan, minutes=1.0))
+        return rule.contrast(variant.curve(), control.curve())
 
     table = pd.DataFrame(study() for _ in range(studies))
-    untrue = {"better": effect >= 0, "worse": effect <= 0, "equivalent": abs(effect) >= design.rule.margin}
+    untrue = {"better": effect >= 0, "worse": effect <= 0, "equivalent": abs(effect) >= rule.margin}
     table["false"] = [untrue.get(verdict, False) for verdict in table.verdict]
     table["covered"] = (table.ci_low <= effect) & (effect <= table.ci_high)
     return table.assign(settled=table.verdict != "inconclusive", runs=table.seeds)

@@ -5,22 +5,44 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 from torch import Tensor, nn
 
+from archlab.diagnostics.audit import Report
 from archlab.model.parts import PartModule, user_parts
 from archlab.model.tracing import throwaway
 from archlab.model.transformer import Attention
 from archlab.runs.train import Job
+from archlab.studies.request import Request, Result
 from archlab.studies.statistics import verdict_of
 from archlab.studies.timing import Ratio
-from archlab.studies.tuning import Search
 from archlab.tasks.selection import make_model
 from archlab.training.roles import by_role
 
 
-def before_training(search: Search) -> Iterator[str]:
-    if search.fixed:
-        yield f"it keeps its registered lr={search.job.settings.lr:g}, while the others are tuned"
-    if search.job.code:
-        yield from dict.fromkeys(_of_parts(search.job))
+def of_table(table: pd.DataFrame, request: Request, result: Result) -> list[str]:
+    """The caveats of each row of a study's table, joined."""
+    notes = {label: [*result.notes.get(label, ())] for label in table.variant}
+    for label, note in (
+        *_of_audit(table, request.audit),
+        *_of_twins(table, request.twins, result.jobs),
+        *_of_verdicts(table, request.margin),
+        *_of_timings(result.ratios),
+    ):
+        notes[label].append(note)
+    return ["; and ".join(its) for its in notes.values()]
+
+
+def in_sentences(table: pd.DataFrame, audits: Mapping[str, Report]) -> list[str]:
+    """The table's caveats, and any doubt about a trained model's audit. Variants share a sentence."""
+    labels: dict[str, list[str]] = {}
+    for label, note in zip(table.variant, table.get("caveat", ()), strict=False):
+        labels.setdefault(note, []).append(label)
+    for label, report in audits.items():
+        for note in report.findings.query("check == 'trained'").detail:
+            labels.setdefault(note, []).append(label)
+    return [f"Caveat on {', '.join(its)}: {note}." for note, its in labels.items() if note]
+
+
+def of_parts(job: Job) -> list[str]:
+    return [*dict.fromkeys(_of_parts(job))] if job.code else []
 
 
 def _of_parts(job: Job) -> Iterator[str]:
@@ -59,12 +81,12 @@ def _unnamed_matrices(part: PartModule) -> Iterator[tuple[str, Tensor]]:
                     yield f"{type(module).__name__}.{name}", weight
 
 
-def of_audit(table: pd.DataFrame, audited: bool) -> Iterator[tuple[str, str]]:
+def _of_audit(table: pd.DataFrame, audited: bool) -> Iterator[tuple[str, str]]:
     for label in () if audited else table.variant[table.verdict != "control"]:
         yield label, "the audit was switched off (audit=False), so a model may have seen what it predicts"
 
 
-def of_twins(
+def _of_twins(
     table: pd.DataFrame, twins: Mapping[str, str], jobs: Mapping[str, Job]
 ) -> Iterator[tuple[str, str]]:
     """Beating or matching a twin proves little if the twin is weak."""
@@ -80,7 +102,7 @@ def of_twins(
             yield label, f"{weak}, so beating it proves little; ask for `rotate` in your forward"
 
 
-def of_verdicts(table: pd.DataFrame, margin: float) -> Iterator[tuple[str, str]]:
+def _of_verdicts(table: pd.DataFrame, margin: float) -> Iterator[tuple[str, str]]:
     """Why an interval seems to say something other than its verdict."""
     for row in table[table.verdict != "control"].to_dict("records"):
         shown = verdict_of(row["ci_low"], row["ci_high"], margin)
@@ -98,7 +120,7 @@ def of_verdicts(table: pd.DataFrame, margin: float) -> Iterator[tuple[str, str]]
                 yield row["variant"], f"against its twin the interval alone would say {shown}, but {reason}"
 
 
-def of_timings(ratios: Mapping[str, Ratio]) -> Iterator[tuple[str, str]]:
+def _of_timings(ratios: Mapping[str, Ratio]) -> Iterator[tuple[str, str]]:
     for label, ratio in ratios.items():
         if ratio.doubt:
             steps = f"its steps rest on a time ratio of {ratio.time_ratio:.2f} that {ratio.doubt}"

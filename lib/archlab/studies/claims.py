@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from archlab.errors import ArchlabError
-from archlab.studies.statistics import Rule, interval
+from archlab.studies.statistics import Criteria, interval
 
 HOLDS, FAILS, EXPLAINED = "holds", "does not hold at this scale", "explained by the control"
 INCONCLUSIVE, NOT_RUN = "inconclusive", "not run"
@@ -48,7 +48,7 @@ class Claim:
 
         docs/statistics.md gives the rule.
         """
-        level = Rule.read({"level": level}).level
+        level = Criteria.read({"level": level}).level
         ours, theirs = _numbers(values), _numbers(control)
         if len(theirs) and not self.control:
             raise ArchlabError("this claim names no control, so it takes no control values")
@@ -96,7 +96,7 @@ def lowers_loss(
     statement: str, source: str, test: str, control: str | None = None, source_scale: str = ""
 ) -> Claim:
     """That a difference of losses is below 0. Its margin is the one at which a study says `equivalent`."""
-    return Claim(statement, source, "", test, control, "below", 0, source_scale, Rule.read({}).margin)
+    return Claim(statement, source, "", test, control, "below", 0, source_scale, Criteria.read({}).margin)
 
 
 def _numbers(values: Any) -> np.ndarray:

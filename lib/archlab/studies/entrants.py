@@ -78,9 +78,11 @@ def enter(
 
     `shared` is what the study gives to every variant. To extend a study, pass its entrants as `earlier`.
     """
+    if clash := specs.keys() & {entrant.label for entrant in earlier}:
+        raise ArchlabError(f"this study has {min(clash)} already; give the new one another label")
     grid = dict(grid or {})
     named = {label: named_by(spec, shared) for label, spec in specs.items()}
-    _check_request(specs, named, shared, grid, tune, earlier)
+    _check_request(specs, named, shared, grid, tune)
     variants = _with_keywords(named, specs, {**settings_of_corpus(corpus), **shared}, earlier)
     if earlier:  # whose parts may have been the only ones to take some of the study's options
         known = {*Settings.model_fields, *SLOTS}
@@ -124,12 +126,7 @@ def enter(
 
 
 def _check_request(
-    specs: Specs,
-    named: Mapping[str, Variant],
-    shared: Keywords,
-    grid: grids.Grid,
-    tune: bool,
-    earlier: Sequence[Entrant],
+    specs: Specs, named: Mapping[str, Variant], shared: Keywords, grid: grids.Grid, tune: bool
 ) -> None:
     for keywords in (shared, *specs.values()):
         if "seed" in keywords:
@@ -138,8 +135,6 @@ def _check_request(
             )
         if twice := grid.keys() & keywords.keys():
             raise ArchlabError(f"{min(twice)} is in the grid and is also set; give it once")
-    if clash := specs.keys() & {entrant.label for entrant in earlier}:
-        raise ArchlabError(f"this study has {min(clash)} already; give the new one another label")
     # A study's `lr` only says where each search starts.
     for_all = {name: x for name, x in {**shared, **grid}.items() if name != "lr" or not tune}
     for label, variant in named.items():

@@ -13,11 +13,10 @@ from matplotlib.figure import Figure
 from archlab.display import outputs, plots, report, tables
 from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError, brief, warn
-from archlab.files import runs_dir, user_path
+from archlab.files import user_path
 from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import load_run
-from archlab.runs.store import RunFolder
-from archlab.studies.seeds import CONFIRMING_SEEDS
+from archlab.studies.request import CONFIRMING_SEEDS
 from archlab.training.ranks import joined
 from archlab.variant.settings import Settings
 
@@ -62,13 +61,11 @@ def _figures(study: Any) -> dict[str, Figure]:
 
 
 def _scripts(study: Any, caveats: list[str]) -> dict[str, str]:
-    if study.plan is None:
-        return {}
-    script, then = study.plan.script, ""
+    script, then = study.request.script, ""
     if script.missing:
         warn(f"the source of {' and '.join(script.missing)} was not found, so repeat.py needs you to add it")
-    then += f".against({study.baseline!r})" * (study.baseline != study.plan.baseline)
-    then += f".at_length({study.score_length})" * (study.score_length != study.plan.length)
+    then += f".against({study.baseline!r})" * (study.baseline != study.request.baseline)
+    then += f".at_length({study.score_length})" * (study.score_length != study.request.score_length)
     then += f".confirm({[seed % CONFIRMING_SEEDS for seed in study.seeds]})" * (study.split == "test")
     return {"repeat.py": script.text(then, caveats)} | {
         f"source/{Path(name).name}": text for name, text in script.modules.items()
@@ -105,7 +102,12 @@ def _methods(study: Any) -> str:
 
 
 def _study_files(study: Any) -> Files:
-    return _files(_figures(study), study, study, [_methods(study)])
+    if study.factors is None:
+        return _files(_figures(study), study, study, [_methods(study)])
+    figures = {"ablation": study.plot()} | _figures(study.study)
+    return _files(figures, study, study, [_methods(study)]) | {
+        "ablation.csv": tables.csv_text(study.table).encode()
+    }
 
 
 def check_folder(folder: Any) -> Path:
@@ -131,7 +133,7 @@ def _checked(folder: Any, *studies: Any) -> Path:
     """The folder, once it and the runs that the curves are drawn from are known to be sound."""
     path = check_folder(folder)
     for study in studies:
-        if lost := [x for x in study.runs.run_id if not RunFolder(runs_dir() / x).is_sound()]:
+        if lost := study.lost_runs():
             raise ArchlabError(
                 f"run {lost[0]} of this study is missing or damaged; "
                 f"load_study({study.id or 'ID'!r}, resume=True) (--resume) trains it again"
@@ -146,12 +148,6 @@ def _write(folder: Path, files: Files) -> Path:
 
 def export_study(study: Any, folder: str | os.PathLike[str]) -> Path:
     return _write(_checked(folder, study), _study_files(study))
-
-
-def export_ablation(ablation: Any, folder: str | os.PathLike[str]) -> Path:
-    path, study = _checked(folder, ablation.study), ablation.study
-    files = _files({"ablation": ablation.plot()} | _figures(study), study, study, [_methods(study)])
-    return _write(path, files | {"ablation.csv": tables.csv_text(ablation.table).encode()})
 
 
 def export_ladder(ladder: Any, folder: str | os.PathLike[str]) -> Path:

@@ -14,7 +14,6 @@ from archlab.errors import ArchlabError, unknown
 from archlab.studies.grids import SCALE, read_values
 from archlab.studies.statistics import judge
 from archlab.studies.study import Study
-from archlab.studies.wording import too_small
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,7 +116,7 @@ class Ladder:
 
     @property
     def _remarks(self) -> list[str]:
-        return [*self.caveats, *self._by_rung(lambda study: [too_small(study)]), self.first.record]
+        return [*self.caveats, *self._by_rung(lambda study: [study.too_small]), self.first.record]
 
     def _caveat(self, label: str) -> str:
         return "; ".join(

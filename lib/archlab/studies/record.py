@@ -9,6 +9,7 @@ import pandas as pd
 
 from archlab.runs.train import Job
 from archlab.studies.grids import SCALE
+from archlab.studies.request import Request
 from archlab.variant.baselines import BASELINE
 from archlab.variant.protocols import PROTOCOLS
 from archlab.variant.registry import resolve
@@ -37,10 +38,12 @@ def in_words(protocol: str | None, changed: Collection[str] = (), corpus: str = 
     return words + f"; this study differs from those runs in its {', '.join(other)}" * bool(other) + "."
 
 
-def of_study(protocol: str | None, control: Job, unusual: Collection[str]) -> str:
+def of_study(request: Request, control: Job) -> str:
+    protocol = request.protocol
     usual = resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {}).settings
     changed = [name for name in _SIZES if getattr(control.settings, name) != getattr(usual, name)]
-    retuned = any(
-        getattr(control.settings, name) != getattr(usual, name) for name in BASELINE.keys() - {"lr"}
-    )
-    return in_words(protocol, [*changed, *["recipe"] * retuned, *unusual], control.corpus.name)
+    if any(getattr(control.settings, name) != getattr(usual, name) for name in BASELINE.keys() - {"lr"}):
+        changed.append("recipe")
+    unusual = {"tuning": not request.tune, "budget": request.equal != "steps"}
+    changed += [name for name, x in (unusual | {"score_length": request.score_length}).items() if x]
+    return in_words(protocol, changed, control.corpus.name)

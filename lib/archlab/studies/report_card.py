@@ -17,7 +17,6 @@ from archlab.model.tracing import throwaway
 from archlab.options import Options
 from archlab.runs.run import check_length, load_run
 from archlab.runs.train import Job
-from archlab.studies.study import Study
 from archlab.tasks.selection import make_model
 from archlab.tasks.symbols import Generated
 
@@ -71,7 +70,7 @@ class _Request(Options):
 
 
 class _Probes:
-    def __init__(self, study: Study, steps: int) -> None:
+    def __init__(self, study: Any, steps: int) -> None:
         self.study, self.steps = study, steps
         self.notes: list[str] = []
 
@@ -145,7 +144,8 @@ def read_probes(probes: Any) -> list[str]:
     return [*dict.fromkeys(names)]
 
 
-def report_card(study: Study, probes: Sequence[str] | None, steps: int) -> ReportCard:
+def report_card(study: Any, probes: Sequence[str] | None, steps: int) -> ReportCard:
+    """`study` is a `Study`, whose method this is."""
     names, measuring = read_probes(probes), _Probes(study, _Request.read({"steps": steps}).steps)
     if (task := study.jobs[study.baseline].settings.task) != "language":
         raise ArchlabError(f"a report card is for a study on text, and this one has task={task!r}")

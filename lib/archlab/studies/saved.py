@@ -1,212 +1,206 @@
-"""Listing the saved studies, reopening one, and adding to one."""
+"""Saved studies on disk: one JSON file each. docs/run-format.md describes it; keep the two in step."""
 
-import ast
-import copy
-import inspect
+import json
 import math
 import os
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
+from torch.utils._pytree import tree_map
 
 from archlab.diagnostics.audit import Report
-from archlab.errors import ArchlabError, brief, unknown, warn
-from archlab.files import runs_dir, user_path
-from archlab.model.code import capture
-from archlab.runs.store import RunFolder
-from archlab.studies import shelf, tuning
-from archlab.studies.adaptive import AdaptiveStudy
-from archlab.studies.compare import carry_out, compare
-from archlab.studies.entrants import Entrant, Specs, enter, read_variants
-from archlab.studies.plan import Plan, read_job, revived
-from archlab.studies.seeds import read_seeds
-from archlab.studies.sequential import Design
-from archlab.studies.study import Study
+from archlab.errors import ArchlabError, brief, warn
+from archlab.files import json_hash, read_json, runs_dir, torchrun_rank, user_path, write_atomically
+from archlab.model.slots import name_of
+from archlab.runs import migrate
+from archlab.studies.entrants import Entrant
+from archlab.studies.request import Request, Result, job_record, read_job
+from archlab.studies.rule import Rule
+from archlab.studies.script import Script
 from archlab.studies.timing import Ratio
-from archlab.variant.protocols import find_protocol
 
-_HERE = {"workers": None, "cluster": None, "progress": True}
-_LISTED = [
-    "id",
-    "created",
-    "status",
-    "variants",
-    "control",
-    "corpus",
-    "protocol",
-    "runs",
-    "verdicts",
-    "caveats",
-]
+FORMAT = 2
+_KEYS = {"format": int, "id": str, "created": str, "request": dict, "result": dict | None, "measured": dict}
+# What Python raises when a file that is sound JSON holds the wrong things.
+MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
 
 
-def _find(name: Any) -> Path:
-    matches = [x for x in shelf.folder().glob("*.json") if isinstance(name, str) and x.stem.startswith(name)]
+class NewerError(ArchlabError):
+    """A later archlab wrote this file, so it is left as it is."""
+
+
+class Saved(NamedTuple):
+    """A study's file, read. One that was stopped has no result, and an empty table."""
+
+    path: Path
+    id: str
+    created: str
+    request: Request
+    result: Result | None
+    table: pd.DataFrame
+    measured: dict[str, Any]
+
+
+def folder() -> Path:
+    return runs_dir() / ".studies"
+
+
+def damaged(path: Path) -> ArchlabError:
+    return ArchlabError(f"{path} is not a whole saved study; the same call of compare writes it again")
+
+
+def find(name: Any) -> Path:
+    """By its id, the start of its id, or its path."""
+    matches = [x for x in folder().glob("*.json") if isinstance(name, str) and x.stem.startswith(name)]
     if len(matches) > 1:
         raise ArchlabError(f"{len(matches)} studies have ids that start with {name!r}; give more of the id")
     if matches:
         return matches[0]
     if os.path.isfile(user_path(name)):
         return user_path(name)
-    raise ArchlabError(f"no study {brief(str(name))} in {shelf.folder()}; `archlab studies` lists them")
+    raise ArchlabError(f"no study {brief(str(name))} in {folder()}; `archlab studies` lists them")
+
+
+def read(path: Path) -> Saved:
+    record = _record(path)
+    try:
+        request, result = _read_request(record["request"]), record["result"]
+        table = pd.DataFrame() if result is None else _table(result.pop("table"))
+        result = None if result is None else _read_result(result)
+    except MALFORMED:
+        raise damaged(path) from None
+    if not request.entrants:
+        raise damaged(path)
+    return Saved(path, record["id"], record["created"], request, result, table, record["measured"])
+
+
+def read_all() -> list[Saved]:
+    """Oldest first. An unreadable one is reported and passed over."""
+    found = []
+    for path in folder().glob("*.json"):
+        try:
+            found.append(read(path))
+        except ArchlabError as error:
+            warn(f"study {path.stem} is passed over: {error}")
+    return sorted(found, key=lambda study: study.created)
+
+
+def begin(request: Request) -> None:
+    """So that a study which is stopped can be listed and resumed."""
+    _update(_id(request), {"request": _request_record(request)})
+
+
+def finish(request: Request, result: Result, table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
+    """Returns the study's id, and whatever was measured when it was last asked for."""
+    confirmed = [result.rule.seeds, result.baseline, result.score_length] if result.split == "test" else []
+    changes = {
+        "request": _request_record(request),
+        "result": _result_record(result) | {"table": _columns(table)},
+    }
+    record = _update(_id(request, *confirmed), changes)
+    return record["id"], record["measured"]
+
+
+def add_measured(study_id: str, measured: dict[str, Any]) -> None:
+    if study_id:
+        _update(study_id, {"measured": measured})
+
+
+def _record(path: Path) -> dict[str, Any]:
+    try:
+        record = read_json(path.read_bytes())
+        if record["format"] > FORMAT:
+            raise NewerError(
+                f"{path} has study format {record['format']}, and this archlab reads up to {FORMAT}"
+            )
+        record = migrate.study_record(record)
+        if all(isinstance(record[key], kind) for key, kind in _KEYS.items()):
+            return record
+    except (OSError, *MALFORMED):
+        pass
+    raise damaged(path)
+
+
+def _update(study_id: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """A study is not lost to a store that cannot be written: it is still returned, with a warning."""
+    path = folder() / f"{study_id}.json"
+    try:
+        before = _record(path)
+    except NewerError as error:
+        warn(f"this study is not saved: {error}")
+        return {"id": "", "measured": {}}
+    except ArchlabError:
+        created = datetime.now(UTC).isoformat(timespec="milliseconds")
+        before = {"format": FORMAT, "id": study_id, "created": created, "result": None, "measured": {}}
+    record = before | json.loads(json.dumps(_plain(changes)))
+    if record != before and "request" in record and not torchrun_rank():
+        try:
+            write_atomically(path, json.dumps(record, allow_nan=False).encode())
+        except ArchlabError as error:
+            warn(f"this study is not saved: {error}")
+    return record
+
+
+def _id(request: Request, *more: Any) -> str:
+    entrants = [(entrant.label, entrant.job.id) for entrant in request.entrants]
+    how = {name: x for name, x in vars(request).items() if name not in ("entrants", "script", "notes")}
+    return json_hash(_plain([entrants, how, *more]))[:12]
+
+
+def _plain(value: Any) -> Any:
+    """As JSON has it: a part is its name, and a number that is not finite is null."""
+
+    def one(x: Any) -> Any:
+        x = x.item() if type(x).__module__ == "numpy" else x
+        return name_of(x) if callable(x) else None if isinstance(x, float) and not math.isfinite(x) else x
+
+    return tree_map(one, value)
+
+
+def _request_record(request: Request) -> dict[str, Any]:
+    entrants = [{"label": x.label, "point": x.point, "job": job_record(x.job)} for x in request.entrants]
+    return vars(request) | {"entrants": entrants, "script": asdict(request.script)}
+
+
+def _read_request(record: Mapping[str, Any]) -> Request:
+    entrants = [Entrant(x["label"], x["point"], read_job(x["job"])) for x in record["entrants"]]
+    return Request(**{**record, "entrants": entrants, "script": Script(**record["script"])})
+
+
+def _result_record(result: Result) -> dict[str, Any]:
+    return vars(result) | {
+        "runs": _columns(result.runs),
+        "tuning": _columns(result.tuning),
+        "jobs": {label: job_record(job) for label, job in result.jobs.items()},
+        "audits": {label: _columns(report.checks) for label, report in result.audits.items()},
+        "ratios": {label: [*ratio] for label, ratio in result.ratios.items()},
+        "rule": asdict(result.rule),
+    }
+
+
+def _read_result(record: dict[str, Any]) -> Result:
+    read = {
+        "runs": _table(record["runs"]),
+        "tuning": _table(record["tuning"]),
+        "jobs": {label: read_job(job) for label, job in record["jobs"].items()},
+        "audits": {label: Report(_table(checks)) for label, checks in record["audits"].items()},
+        "ratios": {label: Ratio(*_with_nan(ratio)) for label, ratio in record["ratios"].items()},
+        "rule": Rule(**record["rule"]),
+    }
+    return Result(**record | read)
+
+
+def _columns(table: pd.DataFrame) -> dict[str, Any]:
+    return {str(name): column.tolist() for name, column in table.items()}
 
 
 def _table(columns: dict[str, list[Any]]) -> pd.DataFrame:
-    return pd.DataFrame({name: [math.nan if x is None else x for x in its] for name, its in columns.items()})
+    return pd.DataFrame({name: _with_nan(values) for name, values in columns.items()})
 
 
-def _rebuilt(record: dict[str, Any], plan: Plan, where: dict[str, Any]) -> Study:
-    found = dict(record["result"])
-    del found["verdicts"]
-    design, notes, ratios, jobs = (found.pop(name) for name in ("design", "notes", "ratios", "jobs"))
-    found |= {name: _table(found[name]) for name in ("runs", "tuning")}
-    found["audits"] = {label: Report(_table(checks)) for label, checks in found["audits"].items()}
-    found |= {
-        "_jobs": {label: read_job(job) for label, job in jobs.items()},
-        "_where": where,
-        "_notes": notes,
-    }
-    found |= {"_ratios": {label: Ratio(*x) for label, x in ratios.items()}, "_measured": record["measured"]}
-    found |= {"plan": plan, "id": record["id"]}
-    study = AdaptiveStudy(**found, _design=Design(plan.rule, *design)) if design else Study(**found)
-    assert len(study.table)  # so that a damaged record is found now
-    return study
-
-
-def _opened(record: dict[str, Any], path: Path, where: dict[str, Any]) -> tuple[Plan, Study | None]:
-    """A study that was stopped has only its plan."""
-    try:
-        plan = Plan.read(record["plan"])
-        assert plan.searches
-        return plan, None if record["result"] is None else _rebuilt(record, plan, where)
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, AssertionError):
-        raise shelf.damaged(path) from None
-
-
-def _where(usual: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Takes its own keys out of `given`."""
-    moved = {"workers": None, "cluster": None} if given.keys() & {"workers", "cluster"} else {}
-    return usual | moved | {name: given.pop(name) for name in _HERE if name in given}
-
-
-def load_study(
-    study_id: str | os.PathLike[str], *, resume: bool = False, layer: Any = (), **where: Any
-) -> Study:
-    """Open a study by its id, the start of its id, or its file. That needs neither its code nor its corpus.
-
-    `resume=True` finishes one that was stopped, and trains again any run that was deleted or damaged.
-    Training more runs of your own part needs that part: register it, or pass it as `layer`.
-    `where` is `workers`, `cluster` or `progress`, for any further runs.
-    """
-    place, path = _where(_HERE, where), _find(study_id)
-    if where:
-        raise unknown("argument", min(where), _HERE)
-    record = shelf.read(path)
-    capture(*(layer if isinstance(layer, list | tuple) else [layer]))
-    plan, study = _opened(record, path, place)
-    if study is None and not resume:
-        raise ArchlabError(f"study {record['id']} was stopped; pass resume=True (--resume) to finish it")
-    if study is None:
-        return carry_out(plan, place)
-    if resume and lost_runs(study):
-        # All are asked for, so that runs from before a change of torch or archlab never meet later ones.
-        return shelf.saved(replace(study, runs=study.train(study._trials())))
-    return study
-
-
-def lost_runs(study: Study) -> list[str]:
-    """The ids of those that the store no longer holds whole."""
-    return [run_id for run_id in study.runs.run_id if not RunFolder(runs_dir() / run_id).is_sound()]
-
-
-def reopened(record: dict[str, Any]) -> tuple[Plan, Study | None]:
-    """One of `shelf.records()`. Its caveats are worked out as it opens, so the file alone lacks them."""
-    return _opened(record, shelf.folder() / f"{record['id']}.json", _HERE)
-
-
-def _listed(record: dict[str, Any]) -> list[Any]:
-    plan, study = reopened(record)
-    control = (study or plan).baseline
-    labels = [x for x in dict.fromkeys(search.label for search in plan.searches) if x != control]
-    status = "unfinished" if study is None else "confirmed" if study.split == "test" else "explored"
-    row = [record["id"], record["created"][:16].replace("T", " "), status, ", ".join(labels)]
-    row += [control, plan.searches[0].job.corpus.name, plan.protocol or ""]
-    if study is None:
-        return [*row, 0, "", ""]
-    verdicts = study.table.verdict[study.table.verdict != "control"]
-    return [*row, len(study.runs), ", ".join(verdicts), " ".join(study.caveats)]
-
-
-def list_studies() -> pd.DataFrame:
-    """One row for each saved study, oldest first. `load_study` takes its id."""
-    rows = []
-    for record in shelf.records():
-        try:
-            rows.append(_listed(record))
-        except ArchlabError as error:
-            warn(f"study {record['id']} is not listed: {error}")
-    return pd.DataFrame(rows, columns=_LISTED)
-
-
-def _shared_settings(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
-    """What the study gave to every variant, and its corpus and grid."""
-    found = {}
-    for name, text in plan.script.arguments.items():
-        if name in ("protocol", "corpus", "grid") or name not in inspect.signature(compare).parameters:
-            try:
-                found[name] = given.pop(name) if name in given else ast.literal_eval(text)
-            except ValueError:
-                raise ArchlabError(f"this study gave every variant {name}={text}; pass that again") from None
-    if given:
-        raise ArchlabError(f"a study's settings stay as they were, so extend takes no {min(given)}")
-    return found
-
-
-def _with_variants(plan: Plan, specs: Specs, given: dict[str, Any]) -> Plan:
-    if "ladder" in plan.script.arguments:
-        raise ArchlabError("this is one rung of a ladder; ask for the longer ladder, which reuses its runs")
-    shared = _shared_settings(plan, given)
-    corpus, grid = shared.pop("corpus", None), shared.pop("grid", None) or {}
-    if plan.searches[0].job.settings.task == "language" and corpus == plan.searches[0].job.corpus.origin:
-        corpus = revived(plan.searches[0].job).corpus  # the very tokens, even if the file has moved
-    earlier = [Entrant(search.label, search.point, search.job) for search in plan.searches]
-    entrants, _, twins = enter(specs, corpus, shared, plan.baseline, grid, plan.equal, plan.tune, earlier)
-    searches = [tuning.Search(*entrant) for entrant in entrants]
-    script = copy.deepcopy(plan.script).add(specs, {"baseline": plan.baseline})
-    return replace(plan, searches=searches, twins=plan.twins | twins, script=script)
-
-
-def _with_seeds(plan: Plan, seeds: Any, study: Study) -> Plan:
-    if plan.minutes and not plan.protocol:
-        raise ArchlabError("this study chose its own number of runs; ask for it again with more `minutes`")
-    chosen, most = read_seeds(seeds), study.runs.variant.value_counts().max() if plan.minutes else 0
-    if len(chosen) < (fewest := max(len(plan.seeds), most)):
-        raise ArchlabError(f"seeds={seeds!r} is the number in all, and this study has {fewest} already")
-    if isinstance(seeds, int):
-        chosen = [*dict.fromkeys([*plan.seeds, *chosen])][:seeds]
-    script = copy.deepcopy(plan.script).add({}, {"seeds": chosen})
-    script.arguments.pop("minutes", None)
-    minutes = plan.minutes and find_protocol(plan.protocol).minutes
-    late = "seeds were added after its first verdict was seen, which its interval does not allow for"
-    judged = [label for label in study.settings if label != plan.baseline and chosen != plan.seeds]
-    notes = {label: [*dict.fromkeys([*plan.notes.get(label, ()), late])] for label in judged}
-    return replace(plan, seeds=chosen, minutes=minutes, script=script, notes=plan.notes | notes)
-
-
-def extended(study: Study, variants: Any, seeds: Any, given: dict[str, Any]) -> Study:
-    assert study.plan is not None
-    plan, where = study.plan, _where(study._where, given)
-    if specs := read_variants(variants):
-        plan = _with_variants(plan, specs, given)
-    elif given:
-        raise unknown("argument", min(given), _HERE)
-    if seeds is not None:
-        plan = _with_seeds(plan, seeds, study)
-    larger = carry_out(plan, where).against(study.baseline)
-    return (
-        larger.at_length(study.score_length)
-        if study.score_length and study.score_length != plan.length
-        else larger
-    )
+def _with_nan(values: list[Any]) -> list[Any]:
+    return [math.nan if value is None else value for value in values]

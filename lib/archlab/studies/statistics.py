@@ -14,9 +14,10 @@ from archlab.studies.power import detectable_effect_size
 
 COLUMNS = ["variant", "difference", "ci_low", "ci_high", "p_value", "p_holm", "verdict"]
 COLUMNS += ["p_equivalence", "effect_size", "detectable", "seeds", "diverged", "pairs"]
+MEAN_COLUMNS = ["variant", "mean", "mean_low", "mean_high", "sd", "seeds", "diverged"]
 
 
-class Rule(Options):
+class Criteria(Options):
     """Fixed before looking at the scores."""
 
     margin: float = Field(0.02, ge=0)
@@ -25,7 +26,10 @@ class Rule(Options):
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's step-down adjustment. A test that could not be made (NaN) still counts in the family."""
+    """Holm's step-down adjustment. A test that could not be made (NaN) still counts in the family.
+
+    statsmodels has it too, but collects garbage on every call, which makes a simulation crawl.
+    """
     order = np.argsort(p_values)  # NaN sorts last, and stays NaN
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
@@ -68,23 +72,23 @@ def means(scores: pd.DataFrame, level: float = 0.95) -> pd.DataFrame:
         rows.append(
             (variant, mean, mean - half, mean + half, spread, len(values), (~np.isfinite(values)).sum())
         )
-    return pd.DataFrame(rows, columns=["variant", "mean", "mean_low", "mean_high", "sd", "seeds", "diverged"])
+    return pd.DataFrame(rows, columns=MEAN_COLUMNS)
 
 
-def _paired_tests(differences: np.ndarray, rule: Rule, family: int) -> dict[str, float]:
+def _paired_tests(differences: np.ndarray, criteria: Criteria, family: int) -> dict[str, float]:
     n = len(differences)
-    mean, spread, half = interval(differences, rule.level)
+    mean, spread, half = interval(differences, criteria.level)
     row = {"difference": mean, "ci_low": mean - half, "ci_high": mean + half}
     if n < 2:
         return row | dict.fromkeys(("p_value", "p_equivalence", "effect_size", "detectable"), math.nan)
     if spread == 0:
-        p_value, p_equivalence = float(mean == 0), float(mean != 0 and abs(mean) >= rule.margin)
+        p_value, p_equivalence = float(mean == 0), float(mean != 0 and abs(mean) >= criteria.margin)
         effect_size = math.copysign(math.inf, mean) if mean else 0.0
     else:
         error, effect_size = spread / math.sqrt(n), mean / spread
         p_value = 2 * special.stdtr(n - 1, -abs(mean) / error)
-        p_equivalence = special.stdtr(n - 1, (abs(mean) - rule.margin) / error)  # the larger one-sided p
-    detectable = spread * detectable_effect_size(n, (1 - rule.level) / family)  # at Holm's strictest step
+        p_equivalence = special.stdtr(n - 1, (abs(mean) - criteria.margin) / error)  # the larger one-sided p
+    detectable = spread * detectable_effect_size(n, (1 - criteria.level) / family)  # at Holm's strictest step
     return row | {
         "p_value": p_value,
         "p_equivalence": p_equivalence,
@@ -100,16 +104,16 @@ def verdict_of(low: float, high: float, margin: float) -> str:
     return "better" if high < 0 else "worse" if low > 0 else "inconclusive"
 
 
-def _verdict(row: dict[str, Any], ours: np.ndarray, theirs: np.ndarray, rule: Rule) -> str:
+def _verdict(row: dict[str, Any], ours: np.ndarray, theirs: np.ndarray, criteria: Criteria) -> str:
     """`ours` and `theirs` mark the seeds on which the variant and the baseline diverged."""
-    alpha = 1 - rule.level
+    alpha = 1 - criteria.level
     if len(ours) > 1 and ours.all() and not theirs.any():
         return "worse"
-    inside = verdict_of(row["ci_low"], row["ci_high"], rule.margin) == "equivalent"
+    inside = verdict_of(row["ci_low"], row["ci_high"], criteria.margin) == "equivalent"
     if inside and row["p_equivalence"] < alpha and not ours.any() and not theirs.any():
         return "equivalent"
     if row["p_holm"] < alpha:
-        ahead = (row["difference"] > 0) == rule.higher_is_better
+        ahead = (row["difference"] > 0) == criteria.higher_is_better
         # The pairs that survive flatter whichever side diverged, so that side cannot win on them.
         if not (ours if ahead else theirs).any():
             return "better" if ahead else "worse"
@@ -129,7 +133,7 @@ def judge(
     `scores` has the columns variant, seed and score. A score that is not finite is a diverged run.
     `difference` is always variant minus baseline. docs/statistics.md gives the rule and each column.
     """
-    rule = Rule.read({"margin": margin, "level": level, "higher_is_better": higher_is_better})
+    criteria = Criteria.read({"margin": margin, "level": level, "higher_is_better": higher_is_better})
     table = _by_variant(scores)
     if baseline not in table:
         raise unknown("baseline", baseline, map(str, table))
@@ -152,9 +156,9 @@ def judge(
             "diverged": int(lost[-1].sum()),
             "pairs": int(both.sum()),
         }
-        rows.append(counts | _paired_tests(ours[both] - theirs[both], rule, len(table)))
+        rows.append(counts | _paired_tests(ours[both] - theirs[both], criteria, len(table)))
     p_holm, p_equivalence = (holm(np.array([row[p] for row in rows])) for p in ("p_value", "p_equivalence"))
     for index, row in enumerate(rows):
         row |= {"p_holm": p_holm[index], "p_equivalence": p_equivalence[index]}
-        row["verdict"] = _verdict(row, lost[index], ~np.isfinite(theirs), rule)
+        row["verdict"] = _verdict(row, lost[index], ~np.isfinite(theirs), criteria)
     return pd.DataFrame([[row[name] for name in COLUMNS] for row in rows], columns=COLUMNS)

@@ -17,7 +17,7 @@ from archlab.errors import ArchlabError, brief
 from archlab.files import read_json, runs_dir, writing_to
 from archlab.progress import say
 from archlab.runs import migrate, store
-from archlab.studies.saved import list_studies
+from archlab.studies.study import list_studies
 
 _STUDIES, _LOCK = ".studies", ".lock"
 _KINDS = {cache.FOLDER: "tokens", objects.FOLDER: "texts", _STUDIES: "studies"}

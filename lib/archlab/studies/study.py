@@ -1,8 +1,8 @@
-"""What a comparison found, and what can be asked of it afterwards."""
+"""A study: what a comparison found, and what can be asked of it afterwards."""
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,161 +14,215 @@ import pandas as pd
 from archlab.diagnostics.audit import Report
 from archlab.diagnostics.inside import Inside, differing_tokens
 from archlab.errors import ArchlabError, unknown, warn
+from archlab.files import runs_dir
+from archlab.model.code import capture
+from archlab.runs.job import Job
 from archlab.runs.run import Run, check_length, load_run
-from archlab.runs.train import Job
-from archlab.studies import caveats, shelf, timing, wording
+from archlab.runs.store import RunFolder
+from archlab.studies import caveats, engine, gain, history, saved, timing, wording
 from archlab.studies.audits import TRAINED, with_finding
+from archlab.studies.entrants import Entrant, read_variants
 from archlab.studies.knockout import knock_out
-from archlab.studies.plan import Plan, revived
-from archlab.studies.second_look import SECOND_LOOK, tested_before
-from archlab.studies.seeds import CONFIRMING_SEEDS, read_seeds
-from archlab.studies.statistics import judge, means
+from archlab.studies.report_card import ReportCard, report_card
+from archlab.studies.request import (
+    CONFIRMING_SEEDS,
+    USUAL_SEEDS,
+    Request,
+    Result,
+    read_seeds,
+    revived,
+    with_note,
+)
+from archlab.studies.rule import LOOKS
 from archlab.studies.sweeps import Sweeper, sweeper
-from archlab.studies.tried import Tried, identity, tried_against
-from archlab.studies.tuning import in_words
 from archlab.tasks.selection import MEASURES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from archlab.studies.report_card import ReportCard
+_HERE = {"workers": None, "cluster": None, "progress": True}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Study:
-    """What `compare` found. `runs` has a row a run, `table` a row a variant."""
+    """What `compare` found. `runs` has a row a run, and `table` a row a variant."""
 
-    runs: pd.DataFrame
-    tuning: pd.DataFrame
-    audits: dict[str, Report]
-    baseline: str
-    corpus: str
-    split: str
-    margin: float
-    level: float
-    _jobs: dict[str, Job]
-    _where: dict[str, Any]
-    twins: dict[str, str] = field(default_factory=dict)  # the label of each variant's twin
-    chosen: dict[str, dict[str, Any]] = field(default_factory=dict)  # each variant's point of the grid
-    score_length: int | None = None  # of the windows scored, if not the length trained on
-    _notes: dict[str, list[str]] = field(default_factory=dict)  # the caveats that were known before training
-    protocol: str | None = None
-    record: str = ""  # how often such verdicts have agreed with known results
-    _ratios: dict[str, timing.Ratio] = field(default_factory=dict)  # by which equal time was shared out
-    left_out: str = ""  # a sentence on any held-out text that was not scored
-    plan: Plan | None = None  # what was asked for
+    request: Request
+    result: Result
+    where: dict[str, Any]  # `workers`, `cluster` and `progress`, for any further runs
     id: str = ""  # under which it is saved, for `load_study`; another view of a study has none
-    _measured: dict[str, Any] = field(default_factory=dict)  # step times and gains, which are saved with it
+    measured: dict[str, Any] = field(default_factory=dict)  # step times and gains, which are saved with it
+    saved_table: pd.DataFrame | None = None  # of a reopened study, whose numbers a later rule must not change
+    factors: pd.DataFrame | None = None  # of an ablation: a row for each case, a column for each thing varied
 
-    def _judged(self, runs: pd.DataFrame, control: str) -> pd.DataFrame:
-        return judge(runs, control, self.margin, level=self.level)
+    @classmethod
+    def carry_out(cls, request: Request, where: dict[str, Any], retime: bool = False) -> "Study":
+        return cls(*engine.carry_out(request, where, retime), where)._saved()
 
-    def _means(self) -> pd.DataFrame:
-        return means(self.runs, self.level)
+    def _saved(self) -> "Study":
+        study_id, measured = saved.finish(self.request, self.result, self.table)
+        return replace(self, id=study_id, measured=measured | self.measured)
 
-    def _trials(self) -> list[tuple[str, Job]]:
-        return _paired(self.jobs, self.seeds)
+    def _with(self, **changes: Any) -> "Study":
+        """With another result, which is judged afresh and is not saved."""
+        return replace(self, result=replace(self.result, **changes), id="", saved_table=None)
+
+    # What was trained
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        return self.result.runs
+
+    @property
+    def tuning(self) -> pd.DataFrame:
+        return self.result.tuning
+
+    @property
+    def audits(self) -> dict[str, Report]:
+        return self.result.audits
+
+    @property
+    def baseline(self) -> str:
+        return self.result.baseline
+
+    @property
+    def twins(self) -> dict[str, str]:
+        return self.request.twins
+
+    @property
+    def split(self) -> str:
+        return self.result.split
+
+    @property
+    def score_length(self) -> int | None:
+        return self.result.score_length
+
+    @property
+    def margin(self) -> float:
+        return self.request.margin
+
+    @property
+    def level(self) -> float:
+        return self.request.level
+
+    @property
+    def protocol(self) -> str | None:
+        return self.request.protocol
+
+    @property
+    def record(self) -> str:
+        return self.result.record
+
+    @property
+    def corpus(self) -> str:
+        return self._control.corpus.name
+
+    @property
+    def seeds(self) -> list[int]:
+        return [int(seed) for seed in self.runs.seed.unique()]
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Every setting of each variant as it was trained, but the seed."""
+        return {label: job.settings.model_dump(exclude={"seed"}) for label, job in self.result.jobs.items()}
+
+    @cached_property
+    def jobs(self) -> Mapping[str, Job]:
+        """Each variant at its chosen rate. A reopened study finds its corpus and code only now."""
+        return {label: revived(job) for label, job in self.result.jobs.items()}
+
+    @property
+    def _control(self) -> Job:
+        return self.result.jobs[self.baseline]
+
+    @property
+    def study(self) -> "Study":
+        """An ablation's runs as a plain study."""
+        return replace(self, factors=None)
+
+    def at_best_rates(self) -> pd.DataFrame:
+        """Those of `runs` that have their variant's chosen learning rate."""
+        return self.runs[self.runs.lr == [self.result.jobs[label].settings.lr for label in self.runs.variant]]
+
+    def runs_of(self, variant: str) -> list[Run]:
+        """Those that finished, at its best rate."""
+        if variant not in self.result.jobs:
+            raise unknown("variant", variant, self.result.jobs)
+        rows = self.at_best_rates().query("variant == @variant and status == 'finished'")
+        if rows.empty:
+            raise ArchlabError(f"every run of {variant} diverged, so there is no model to look at")
+        return [*map(load_run, rows.run_id)]
+
+    def lost_runs(self) -> list[str]:
+        """The ids of those that the store no longer holds whole."""
+        return [run_id for run_id in self.runs.run_id if not RunFolder(runs_dir() / run_id).is_sound()]
+
+    # The verdicts
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        verdicts = self._judged(self.runs, self.baseline)
+        rule, runs = self.result.rule, self.runs
+        verdicts = rule.judge(runs, self.baseline).drop(columns=["seeds", "diverged"])
+        table = rule.means(runs, self.baseline).merge(verdicts, how="left").fillna({"verdict": "control"})
+        table = table.merge(self._costs())
+        if (per_nat := (runs.bits_per_byte / runs.score).dropna()).size:
+            table.insert(table.columns.get_loc("sd") + 1, "bits_per_byte", table["mean"] * per_nat.iloc[0])
+        if set(self.twins.values()) - {self.baseline}:
+            against_twins = pd.concat(map(self._against_twin, sorted(set(self.twins.values()))))
+            table = table.merge(against_twins, how="left")
+        if self.saved_table is not None:
+            table.update(self.saved_table.set_index("variant").loc[table.variant].reset_index())
+        if any(notes := caveats.of_table(table, self.request, self.result)):
+            table["caveat"] = notes
+        table = table.join(runs.groupby("variant")[MEASURES[self._control.settings.task]].mean(), "variant")
+        return table if self.factors is None else self._with_factors(table, self.factors)
+
+    def _costs(self) -> pd.DataFrame:
+        """What each variant was trained as, and what that cost."""
+        jobs, ratios, chosen = self.result.jobs, self.result.ratios, self.result.chosen
         costs = self.runs.groupby("variant", as_index=False).agg(
             parameters=("parameters", "first"),
             flops_per_token=("flops_per_token", "first"),
             train_seconds=("train_seconds", "median"),
         )
-        costs.insert(1, "lr", [self._jobs[label].settings.lr for label in costs.variant])
-        table = self._means()
-        table = table.merge(verdicts.drop(columns=["seeds", "diverged"]), how="left").merge(costs)
-        table = table.fillna({"verdict": "control"})
+        costs.insert(1, "lr", [jobs[label].settings.lr for label in costs.variant])
         for name in ("steps", "d_model"):
-            table[name] = [getattr(self._jobs[label].settings, name) for label in table.variant]
-        if (per_nat := (self.runs.bits_per_byte / self.runs.score).dropna()).size:
-            table.insert(table.columns.get_loc("sd") + 1, "bits_per_byte", table["mean"] * per_nat.iloc[0])
-        if self._ratios:
-            ratios = pd.DataFrame(list(self._ratios.values()), list(self._ratios), dtype=float)
-            table = table.join(ratios.drop(columns="load"), "variant")
-        if any(self.chosen.values()):
-            table["options"] = [in_words(self.chosen[label]) for label in table.variant]
-        if set(self.twins.values()) - {self.baseline}:
-            table = table.merge(
-                pd.concat(map(self._against_twin, sorted(set(self.twins.values())))), how="left"
-            )
-        notes = {label: [*its] for label, its in self._notes.items()}
-        for label, note in (
-            *caveats.of_audit(table, self.audited),
-            *caveats.of_twins(table, self.twins, self._jobs),
-            *caveats.of_verdicts(table, self.margin),
-            *caveats.of_timings(self._ratios),
-        ):
-            notes.setdefault(label, []).append(note)
-        if any(notes.values()):
-            table["caveat"] = ["; and ".join(notes.get(label, ())) for label in table.variant]
-        measures = self.runs.groupby("variant")[MEASURES[self._jobs[self.baseline].settings.task]].mean()
-        return table.join(measures, "variant")
-
-    @property
-    def caveats(self) -> list[str]:
-        """What a reader must know before trusting the verdicts. Variants with one caveat share a sentence."""
-        labels: dict[str, list[str]] = {}
-        for label, note in zip(self.table.variant, self.table.get("caveat", ()), strict=False):
-            labels.setdefault(note, []).append(label)
-        for label, report in self.audits.items():
-            if self._jobs[label].settings.user_parts() and TRAINED[0] not in {*report.checks.check}:
-                labels.setdefault("it was audited only before it was trained; compare it again", []).append(
-                    label
-                )
-        return [f"Caveat on {', '.join(its)}: {note}." for note, its in labels.items() if note]
-
-    @property
-    def audited(self) -> bool:
-        """Whether a model that fails the audit is refused, as it is unless `compare` got `audit=False`."""
-        return self.plan is None or self.plan.audit
-
-    @property
-    def way_on(self) -> str:
-        """How to settle an open verdict. Only a study that adds runs by rule can do so at its error rate."""
-        return ""
+            costs[name] = [getattr(jobs[label].settings, name) for label in costs.variant]
+        if ratios:
+            timed = pd.DataFrame([*ratios.values()], [*ratios], dtype=float)
+            costs = costs.join(timed.drop(columns="load"), "variant")
+        if any(chosen.values()):
+            costs["options"] = [wording.in_words(chosen[label]) for label in costs.variant]
+        return costs
 
     def _against_twin(self, twin: str) -> pd.DataFrame:
         family = [twin, *(label for label, its in self.twins.items() if its == twin)]
-        judged = self._judged(self.runs[self.runs.variant.isin(family)], twin)
+        judged = self.result.rule.judge(self.runs[self.runs.variant.isin(family)], twin)
         judged = judged.set_index("variant")[["difference", "ci_low", "ci_high", "p_holm", "verdict"]]
         return judged.add_prefix("twin_").reset_index().assign(twin=twin)
 
-    def against(self, control: str) -> "Study":
-        """The same runs, judged against another of their variants."""
-        if control not in self._jobs:
-            raise unknown("control", control, self._jobs)
-        return replace(self, baseline=control, id=self.id * (control == self.baseline))
-
-    def among_all_pairs(self, control: str) -> pd.DataFrame:
-        """`judge`'s table against a control that was picked for its score, so corrected for every pair."""
-        level = 1 - (1 - self.level) * 2 / len(self._jobs)
-        return judge(self.runs, control, self.margin, level=min(level, 0.9999))
-
-    def at_best_rates(self) -> pd.DataFrame:
-        """Those of `runs` that have their variant's chosen learning rate."""
-        return self.runs[self.runs.lr == [self._jobs[label].settings.lr for label in self.runs.variant]]
-
-    @property
-    def jobs(self) -> Mapping[str, Job]:
-        """What each variant was trained as, at its chosen rate."""
-        return self._ready
-
-    @cached_property
-    def _ready(self) -> dict[str, Job]:
-        """A study that was reopened finds its corpus, and any code of the user's, only when it needs them."""
-        return {label: revived(job) for label, job in self._jobs.items()}
+    def _with_factors(self, table: pd.DataFrame, factors: pd.DataFrame) -> pd.DataFrame:
+        """An ablation also judges each case against the one with the lowest loss."""
+        cases = table[table.variant.isin([*factors.index, self.baseline])]
+        best = cases.sort_values("mean").variant.iloc[0]
+        behind = self.result.rule.among_all_pairs(len(table)).judge(self.runs, best).set_index("variant")
+        table = table.assign(
+            behind_best=table.variant.map(behind.difference),
+            against_best=table.variant.map(behind.verdict).fillna("best"),
+        )
+        # A factor that shares a name with a result, such as `steps`, already has its column.
+        for place, name in enumerate(factors.columns.difference(table.columns, sort=False), 1):
+            table.insert(place, name, table.variant.map(factors[name]).fillna(""))
+        return table
 
     def step_seconds(self) -> pd.Series:
         """For each row of `table`, a training step timed now, on this machine, with the variants in turn."""
         self._keep("step_seconds", timing.step_seconds(self.jobs, timed=10))
-        return self.table.variant.map(self._measured["step_seconds"])
+        return self.table.variant.map(self.measured["step_seconds"])
 
     def _keep(self, name: str, value: Any) -> None:
-        self._measured[name] = value
-        shelf.note(self.id, self._measured)
+        self.measured[name] = value
+        saved.add_measured(self.id, self.measured)
 
     @property
     def timed_table(self) -> pd.DataFrame:
@@ -176,128 +230,233 @@ class Study:
 
         That is made once and saved. It is blank if this machine cannot build the models.
         """
-        if "step_seconds" not in self._measured and self._where["cluster"] is None:
+        if "step_seconds" not in self.measured and self.where["cluster"] is None:
             with suppress(ArchlabError):
                 self.step_seconds()
-        each = self.table.variant.map(self._measured.get("step_seconds", {})).astype(float)
+        each = self.table.variant.map(self.measured.get("step_seconds", {})).astype(float)
         return self.table.assign(seconds=each * self.table.steps)
+
+    # In words
 
     @property
     def summary(self) -> list[str]:
         """The verdicts, then their caveats."""
-        return [*self.verdicts, *self.caveats, *filter(None, [wording.too_small(self), self.left_out])]
+        return [*self.verdicts, *self.caveats, *filter(None, [self.too_small, self.result.left_out])]
 
     @property
     def verdicts(self) -> list[str]:
         """Each verdict as a sentence. Once `gain` has run, it gives a difference's worth in tokens."""
-        return wording.verdicts(self.timed_table, self, self._measured.get(self._gain_name, {}))
+        gains = self.measured.get(self._gain_name, {})
+        return wording.verdicts(self.timed_table, self.baseline, self.twins, self.margin, gains)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader must know before trusting the verdicts."""
+        return caveats.in_sentences(self.table, self.audits)
+
+    @property
+    def too_small(self) -> str:
+        return wording.too_small(self._control)
+
+    @property
+    def way_on(self) -> str:
+        """How to settle an open verdict. Only a study that adds runs by rule can do so at its error rate."""
+        still_open = self.table[self.table.verdict == "inconclusive"].dropna(subset="difference")
+        if self.request.seeds or self.split == "test" or not (still_open.seeds < LOOKS[-1]).any():
+            return ""
+        had = f"{self.request.minutes:g}"
+        return f"To add to these runs, ask again with more minutes than the {had} that each variant had."
+
+    @property
+    def sample(self) -> str:
+        if self.result.rule.seeds:
+            return f"{len(self.seeds)} seeds"
+        fewest, most = self.runs.variant.value_counts().agg(["min", "max"])
+        return f"{fewest} to {most} runs of each variant" if most > fewest else f"{most} runs of each variant"
+
+    @property
+    def scope(self) -> str:
+        """What was scored, for a title or a caption."""
+        length = f", in windows of {self.score_length} tokens" if self.score_length else ""
+        protocol = f", {self.protocol} protocol" if self.protocol else ""
+        return f"{self.corpus}, {self.split} split, {self.sample}{length}{protocol}"
 
     @property
     def standing(self) -> str:
         """The scale, the learning rates, and whether the result was confirmed."""
-        return wording.standing(self)
+        rates = ", ".join(f"{label} {job.settings.lr:.3g}" for label, job in self.result.jobs.items())
+        confirmed = self.split == "test"
+        sentences = [
+            f"{self.scope}; {wording.scale(self._control)}.",
+            f"Learning rates, {'not tuned' if self.tuning.empty else 'tuned'}: {rates}.",
+            "Confirmed with fresh seeds on test data." if confirmed else "Not confirmed on test data.",
+            self.too_small,
+            self.result.left_out,
+        ]
+        return " ".join(filter(None, sentences))
 
     @property
-    def _gain_name(self) -> str:
-        return f"gain over {self.baseline} at {self.score_length}"
+    def method(self) -> str:
+        """How the differences were found, for a caption."""
+        if self.result.rule.seeds:
+            return "paired by seed; p is Holm-corrected"
+        rates = "at fixed learning rates" if self.tuning.empty else "each at its best learning rate"
+        luck = "the seeds" if self.tuning.empty else "the seeds, the tuning"
+        return f"{rates}; intervals and p allow for {luck}, the number of comparisons and the stopping rule"
+
+    def __repr__(self) -> str:
+        table = self.table
+        columns = ["variant", "lr", "mean", "bits_per_byte", "difference", "ci_low", "ci_high", "p_holm"]
+        columns += ["verdict", "behind_best", "against_best"]
+        if self.factors is None:
+            columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
+            columns += ["options", "accuracy", "twin", "twin_difference", "twin_verdict"]
+            columns += [name for name in ("steps", "d_model") if table[name].nunique() > 1]
+            columns += ["time_ratio", "time_ratio_low", "time_ratio_high"]
+        body = table.filter(columns).to_string(index=False, na_rep="", float_format="{:.4g}".format)
+        heading = f"Loss in nats on {self.scope}, margin {self.margin:g}"
+        remarks = [self.way_on, *self.caveats, self.too_small, self.result.left_out, self.record]
+        return "\n".join(filter(None, [heading, body, *remarks]))
+
+    # In pictures. These import matplotlib, which is slow, only when they are called.
+
+    def plot(self) -> "Figure":
+        """Each variant's difference from the baseline, with its interval and verdict."""
+        from archlab.display import plots
+        from archlab.display.theme import captioned
+
+        caption = " ".join([self.standing, *self.caveats, self.record]).strip()
+        return captioned(plots.verdicts(self.table, self.margin, self.level), caption)
+
+    def _repr_html_(self) -> str:
+        from archlab.display import cards
+
+        return cards.study(self, self.too_small)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
+        from archlab.studies.export import export_study
+
+        return export_study(self, folder)
+
+    # Other studies from this one
+
+    def against(self, control: str) -> "Study":
+        """The same runs, judged against another of their variants."""
+        if control not in self.result.jobs:
+            raise unknown("control", control, self.result.jobs)
+        return self if control == self.baseline else self._with(baseline=control)
 
     def at_length(self, length: int) -> "Study":
         """The same runs, scored in windows of `length` tokens. Nothing is trained again."""
         for job in self.jobs.values():
             check_length(length, job.settings, job.corpus)
         with self._sweeper(self.split) as runner:
-            runner, trials = runner.at_length(length), self._trials()
-            if [job.id for _, job in trials] == [*self.runs.run_id]:
-                runs = _train_all(trials, runner)
+            runner, jobs = runner.at_length(length), [job for _, job in self._each_run()]
+            if [job.id for job in jobs] == [*self.runs.run_id]:
+                runs = runner.table(jobs, [*self.runs.variant])
             else:  # they were trained by another version of archlab or of torch
                 stored = zip(self.runs.variant, map(load_run, self.runs.run_id), strict=True)
                 runs = pd.DataFrame([runner.row(*pair) for pair in stored])
-        other = replace(self, runs=runs, score_length=int(length), id="")
-        again = self.split == "test" and length != (
-            self.score_length or self.jobs[self.baseline].settings.max_seq_len
-        )
-        return other._noting(SECOND_LOOK, self._jobs.keys() - {self.baseline}) if again else other
-
-    def _sweeper(self, split: str, **where: Any) -> AbstractContextManager[Sweeper]:
-        return sweeper(**self._where | where, split=split, audit=self.audited)
-
-    def _noting(self, note: str, labels: Iterable[str]) -> "Study":
-        notes = {label: [*dict.fromkeys([*self._notes.get(label, ()), note])] for label in labels}
-        return replace(self, _notes=self._notes | notes)
-
-    @property
-    def settings(self) -> dict[str, dict[str, Any]]:
-        """Every setting of each variant as it was trained, but the seed."""
-        return {label: job.settings.model_dump(exclude={"seed"}) for label, job in self._jobs.items()}
-
-    @property
-    def scope(self) -> str:
-        """What was scored, for a title or a caption."""
-        length = f", in windows of {self.score_length} tokens" if self.score_length else ""
-        return (
-            f"{self.corpus}, {self.split} split, {self.sample}{length}"
-            + f", {self.protocol} protocol" * bool(self.protocol)
-        )
-
-    @property
-    def sample(self) -> str:
-        return f"{len(self.seeds)} seeds"
-
-    @property
-    def method(self) -> str:
-        """How the differences were found, for a caption."""
-        return "paired by seed; p is Holm-corrected"
-
-    @property
-    def seeds(self) -> list[int]:
-        return [int(seed) for seed in self.runs.seed.unique()]
+        notes = self.result.notes
+        if self.split == "test" and length != (self.score_length or self._control.settings.max_seq_len):
+            notes = with_note(notes, self.jobs.keys() - {self.baseline}, history.SECOND_LOOK)
+        return self._with(runs=runs, score_length=int(length), notes=notes)
 
     def confirm(self, seeds: int | None = None, **where: Any) -> "Study":
         """The same comparison at the same rates, with fresh seeds, on test data. Do it once, at the end.
 
         The number of `seeds`, `workers`, `cluster` and `progress` are the study's own unless given.
         """
-        if stray := where.keys() - self._where.keys():
-            raise unknown("argument", min(stray), self._where)
-        place: dict[str, Any] = {"workers": None, "cluster": None} if where.keys() - {"progress"} else {}
-        own = [seed % CONFIRMING_SEEDS for seed in self.seeds]
+        where = _placed(self.where, where)
+        own = [seed % CONFIRMING_SEEDS for seed in self.result.rule.seeds] or USUAL_SEEDS
         fresh = [seed + CONFIRMING_SEEDS for seed in read_seeds(own if seeds is None else seeds)]
         if self.split == "test" and fresh == self.seeds:
             return self
-        with self._sweeper("test", **place | where) as runner:
-            runs = train_seeds(self.jobs, fresh, runner.at_length(self.score_length))
-        times = {name: x for name, x in self._measured.items() if name == "step_seconds"}
+        winners = [Entrant(label, {}, job) for label, job in self.jobs.items()]
+        again = replace(self.request, entrants=winners, tune=False, seeds=fresh, minutes=None)
+        again = replace(again, score_length=self.score_length)
+        with sweeper(**where, split="test", audit=again.audit) as runner:
+            runs, _ = engine.train(again, again.arms(), runner)
         audits = {label: with_finding(report, TRAINED) for label, report in self.audits.items()}
-        confirmed = replace(self, runs=runs, audits=audits, split="test", _measured=times)
-        return shelf.saved(confirmed._noting(SECOND_LOOK, tested_before(confirmed)))
+        confirmed = self._with(runs=runs, rule=again.rule, split="test", audits=audits)
+        seen = history.tested_before(self.request, confirmed.result)
+        confirmed = confirmed._with(notes=with_note(self.result.notes, seen, history.SECOND_LOOK))
+        times = {name: x for name, x in self.measured.items() if name == "step_seconds"}
+        return replace(confirmed, measured=times)._saved()
 
     def extend(self, variants: Any = (), seeds: int | None = None, **more: Any) -> "Study":
         """This study with further `variants`, or more `seeds` in all. Only the new runs are trained.
 
         `more` is `workers`, `cluster` or `progress`, or a part that a reopened study gave to every variant.
         """
-        from archlab.studies.saved import extended
+        request, specs = self.request, read_variants(variants)
+        parts = {name: more.pop(name) for name in [*more] if specs and name not in _HERE}
+        where = _placed(self.where, more)
+        if seeds is not None:
+            request = request.with_seeds(seeds)
+        if specs:
+            request = request.with_variants(specs, parts)
+        larger = Study.carry_out(request, where).against(self.baseline)
+        if self.score_length and self.score_length != request.score_length:
+            return larger.at_length(self.score_length)
+        return larger
 
-        return extended(self, variants, seeds, more)
+    def train(self, trials: Sequence[tuple[str, Job]], split: str | None = None) -> pd.DataFrame:
+        """A row for each further run. It is scored as this study's runs were, or else on `split`."""
+        with self._sweeper(split or self.split) as runner:
+            scored = runner if split else runner.at_length(self.score_length)
+            return scored.table([job for _, job in trials], [label for label, _ in trials])
 
-    def tried(self) -> "Tried":
+    def _sweeper(self, split: str) -> AbstractContextManager[Sweeper]:
+        return sweeper(**self.where, split=split, audit=self.request.audit)
+
+    def _each_run(self) -> list[tuple[str, Job]]:
+        rows = self.runs[["variant", "seed", "lr"]].itertuples(index=False, name=None)
+        return [(label, self.jobs[label].but(seed=seed, lr=lr)) for label, seed, lr in rows]
+
+    # Further questions
+
+    def tried(self) -> history.Tried:
         """Every idea that a saved study has judged against this one's control, allowing for their number."""
-        assert self.plan is not None
-        control, tuned = self.plan.baseline, bool(len(self.tuning))
-        return tried_against(identity(self._jobs[control], tuned), control, self.plan.length, self.level)
+        control, length, studies = self.request.baseline, self.request.score_length, []
+        for file in saved.read_all():
+            if file.result and history.same_control(self.result, control, length, file.result):
+                with suppress(ArchlabError):  # damaged
+                    studies.append(_reopened(file))
+        return history.tried(studies, control, self.level)
 
-    def inside(self, variant: str, text: str | None = None) -> "Inside":
+    def gain(self) -> pd.DataFrame:
+        """For each variant, how many times the tokens, and the time, the control needs to match it.
+
+        This trains the control at a quarter, half and twice the length, once for all your studies.
+        """
+        control, own = self.jobs[self.baseline], self.at_best_rates()
+        if self.protocol and (small := control.but(steps=2 * control.settings.steps).repeated_text):
+            warn(f"at twice the length, {small}")
+        lengths, jobs = zip(*gain.other_lengths(control, self.seeds), strict=True)
+        others = self.train([(self.baseline, job) for job in jobs]).assign(length=lengths)
+        curve = pd.concat([others, own[own.variant == self.baseline].assign(length=1.0)], ignore_index=True)
+        timed = self.table.assign(seconds=self.step_seconds() * self.table.steps)
+        table = gain.gains(timed, curve[["length", "score"]], self.jobs, self.baseline, self.level)
+        worth = dict(zip(table.variant, table.tokens, strict=True))
+        self._keep(self._gain_name, {label: x for label, x in worth.items() if 0 < x < math.inf})
+        return table
+
+    @property
+    def _gain_name(self) -> str:
+        return f"gain over {self.baseline} at {self.score_length}"
+
+    def report_card(self, probes: Sequence[str] | None = None, steps: int = 400) -> ReportCard:
+        """What the loss does not show: recall, copying, length, rate and generation, or those named.
+
+        The first two train a small model of each variant for `steps` steps, several times.
+        """
+        return report_card(self, probes, steps)
+
+    def inside(self, variant: str, text: str | None = None) -> Inside:
         """A look inside the first of a variant's runs."""
         return Inside(self.runs_of(variant)[0], text)
-
-    def runs_of(self, variant: str) -> list[Run]:
-        """Those that finished, at its best rate."""
-        if variant not in self._jobs:
-            raise unknown("variant", variant, self._jobs)
-        rows = self.at_best_rates().query("variant == @variant and status == 'finished'")
-        if rows.empty:
-            raise ArchlabError(f"every run of {variant} diverged, so there is no model to look at")
-        return [*map(load_run, rows.run_id)]
 
     def knock_out(
         self, variant: str, name: str | None = None, head: int | None = None, value: float = 0.0
@@ -313,95 +472,74 @@ class Study:
         """Validation tokens, with those on which `variant` gains most over the control first."""
         return differing_tokens(self.runs_of(variant), self.runs_of(control or self.baseline))
 
-    def plot(self) -> "Figure":
-        """Each variant's difference from the baseline, with its interval and verdict."""
-        from archlab.display.plots import verdicts
-        from archlab.display.theme import captioned
 
-        figure = verdicts(self.table, self.margin, self.level)
-        return captioned(figure, " ".join([self.standing, *self.caveats, self.record]).strip())
-
-    def gain(self) -> pd.DataFrame:
-        """For each variant, how many times the tokens, and the time, the control needs to match it.
-
-        This trains the control at a quarter, half and twice the length, once for all your studies.
-        """
-        from archlab.studies.lengths import gain
-
-        table = gain(self)
-        self._keep(
-            self._gain_name, {x.variant: x.tokens for x in table.itertuples() if 0 < x.tokens < math.inf}
-        )
-        return table
-
-    def forecast(self, times: float = 4.0) -> pd.DataFrame:
-        """Each difference in a run `times` as long, from its trend over a quarter, half and all of this."""
-        from archlab.studies.lengths import forecast
-
-        return forecast(self, times)
-
-    def report_card(self, probes: Sequence[str] | None = None, steps: int = 400) -> "ReportCard":
-        """What the loss does not show: recall, copying, length, rate and generation, or those named.
-
-        The first two train a small model of each variant for `steps` steps, several times.
-        """
-        from archlab.studies.report_card import report_card
-
-        return report_card(self, probes, steps)
-
-    def train(self, trials: Sequence[tuple[str, Job]], split: str | None = None) -> pd.DataFrame:
-        """A row for each further run. It is scored as this study's runs were, or else on `split`."""
-        with self._sweeper(split or self.split) as runner:
-            scored = runner if split else runner.at_length(self.score_length)
-            return scored.table([job for _, job in trials], [label for label, _ in trials])
-
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
-        from archlab.studies.export import export_study
-
-        return export_study(self, folder)
-
-    def _repr_html_(self) -> str:
-        from archlab.display import cards
-
-        return cards.study(self, wording.too_small(self))
-
-    def __repr__(self) -> str:
-        columns = ["variant", "lr", "mean", *["bits_per_byte"] * ("bits_per_byte" in self.table)]
-        columns += ["difference", "ci_low", "ci_high", "p_holm", "verdict"]
-        columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
-        columns += [name for name in ("options", "accuracy") if name in self.table]
-        columns += ["twin", "twin_difference", "twin_verdict"] * ("twin" in self.table)
-        columns += [name for name in ("steps", "d_model") if self.table[name].nunique() > 1]
-        columns += [name for name in self.table if str(name).startswith("time_ratio")]
-        body = self.table[columns].to_string(index=False, na_rep="", float_format="{:.4g}".format)
-        return "\n".join(
-            filter(
-                None,
-                [
-                    f"Loss in nats on {self.scope}, margin {self.margin:g}",
-                    body,
-                    self.way_on,
-                    *self.caveats,
-                    wording.too_small(self),
-                    self.left_out,
-                    self.record,
-                ],
-            )
-        )
+def _placed(usual: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Where further runs go. Naming either `workers` or `cluster` drops the other."""
+    if stray := given.keys() - _HERE.keys():
+        raise unknown("argument", min(stray), _HERE)
+    moved = {"workers": None, "cluster": None} if given.keys() - {"progress"} else {}
+    return usual | moved | given
 
 
-def _paired(jobs: Mapping[str, Job], seeds: Sequence[int]) -> list[tuple[str, Job]]:
-    # Seed by seed, so that a drift in the machine's speed falls on every variant alike.
-    return [(label, job.but(seed=seed)) for seed in seeds for label, job in jobs.items()]
+def _reopened(file: saved.Saved, where: dict[str, Any] = _HERE) -> Study:
+    assert file.result is not None
+    study = Study(file.request, file.result, where, file.id, file.measured, file.table)
+    with suppress(*saved.MALFORMED):
+        if len(study.table):  # so that a damaged file is found now
+            return study
+    raise saved.damaged(file.path)
 
 
-def train_seeds(jobs: Mapping[str, Job], seeds: Sequence[int], runner: Sweeper) -> pd.DataFrame:
-    return _train_all(_paired(jobs, seeds), runner)
+def load_study(
+    study_id: str | os.PathLike[str], *, resume: bool = False, layer: Any = (), **where: Any
+) -> Study:
+    """Open a study by its id, the start of its id, or its file. That needs neither its code nor its corpus.
+
+    `resume=True` finishes one that was stopped, and trains again any run that was deleted or damaged.
+    Training more runs of your own part needs that part: register it, or pass it as `layer`.
+    `where` is `workers`, `cluster` or `progress`, for any further runs.
+    """
+    where, file = _placed(_HERE, where), saved.read(saved.find(study_id))
+    capture(*(layer if isinstance(layer, list | tuple) else [layer]))
+    if file.result is None:
+        if not resume:
+            raise ArchlabError(f"study {file.id} was stopped; pass resume=True (--resume) to finish it")
+        return Study.carry_out(file.request, where)
+    study = _reopened(file, where)
+    if resume and study.lost_runs():
+        # All are asked for, so that runs from before a change of torch or archlab never meet later ones.
+        return study._with(runs=study.train(study._each_run()))._saved()
+    return study
 
 
-def _train_all(trials: Sequence[tuple[str, Job]], runner: Sweeper) -> pd.DataFrame:
-    runs = runner.table([job for _, job in trials], [label for label, _ in trials], "seeds")
-    for label, count in runs[runs.status == "diverged"].variant.value_counts().items():
-        warn(f"{count} of {(runs.variant == label).sum()} runs of {label} diverged")
-    return runs
+def list_studies() -> pd.DataFrame:
+    """One row for each saved study, oldest first. `load_study` takes its id."""
+    rows = []
+    for file in saved.read_all():
+        try:
+            rows.append(_listed(file))
+        except ArchlabError as error:
+            warn(f"study {file.id} is passed over: {error}")
+    asked = ["id", "created", "status", "variants", "control", "corpus", "protocol"]
+    return pd.DataFrame(rows, columns=[*asked, "runs", "verdicts", "caveats"])
+
+
+def _listed(file: saved.Saved) -> dict[str, Any]:
+    request, control = file.request, (file.result or file.request).baseline
+    row = {
+        "id": file.id,
+        "created": file.created[:16].replace("T", " "),
+        "variants": ", ".join(label for label in request.labels if label != control),
+        "control": control,
+        "corpus": request.entrants[0].job.corpus.name,
+        "protocol": request.protocol or "",
+    }
+    if file.result is None:
+        return row | {"status": "unfinished", "runs": 0, "verdicts": "", "caveats": ""}
+    study = _reopened(file)
+    return row | {
+        "status": "confirmed" if study.split == "test" else "explored",
+        "runs": len(study.runs),
+        "verdicts": ", ".join(study.table.verdict[study.table.verdict != "control"]),
+        "caveats": " ".join(study.caveats),
+    }

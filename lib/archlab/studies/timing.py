@@ -22,21 +22,19 @@ _WIDE, _BUSY = 1.15, 0.25  # the highest of the rounds over the lowest; the core
 
 
 class Ratio(NamedTuple):
-    """A step's time over the control's. One that was stored before spreads were has none."""
+    """A step's time over the control's, with the lowest and the highest of the rounds."""
 
     time_ratio: float
-    time_ratio_low: float | None = None
-    time_ratio_high: float | None = None
+    time_ratio_low: float
+    time_ratio_high: float
     load: float = 0.0  # the share of the machine that other programs took meanwhile
 
     @property
     def doubt(self) -> str:
         """Why it may be wrong, if it may."""
-        if self.time_ratio_low is None or self.time_ratio_high is None:
-            return "was stored without its spread"
         if self.load > _BUSY:
             return f"was measured while other programs took {self.load:.0%} of the machine"
-        return "varied while it was measured" * (self.time_ratio_high > _WIDE * self.time_ratio_low)
+        return "varied while it was measured" if self.time_ratio_high > _WIDE * self.time_ratio_low else ""
 
 
 def _times(jobs: Mapping[str, Job], timed: int) -> np.ndarray:

@@ -7,8 +7,17 @@ from typing import Any
 import pandas as pd
 
 from archlab.data.corpus import read_by
+from archlab.model.slots import name_of
+from archlab.runs.job import Job
 
 _FEWEST_TOKENS = 200_000  # a little under the default size, the smallest whose verdicts have a record
+
+
+def in_words(point: Mapping[str, Any]) -> str:
+    """A point of a grid, or a rung of a ladder."""
+    return ", ".join(
+        f"{name}={name_of(value) if callable(value) else value}" for name, value in point.items()
+    )
 
 
 def _signed(value: float) -> str:
@@ -31,49 +40,36 @@ def _verdict(row: Mapping[str, Any], control: str, margin: float, prefix: str = 
     return f"These runs do not settle {name} against {control}: {found}"
 
 
-def verdicts(table: pd.DataFrame, study: Any, gains: Mapping[str, float]) -> list[str]:
-    """The ideas first, then any twins."""
+def verdicts(
+    table: pd.DataFrame, control: str, twins: Mapping[str, str], margin: float, gains: Mapping[str, float]
+) -> list[str]:
+    """A sentence or two for each row of a timed table: the ideas first, then any twins."""
     step = (table.seconds / table.steps).set_axis(table.variant)
-    rows = table[table.variant != study.baseline].to_dict("records")
+    rows = table[table.variant != control].to_dict("records")
     sentences = []
-    for row in sorted(rows, key=lambda row: row["variant"] in study.twins.values()):
-        name, words = row["variant"], _verdict(row, study.baseline, study.margin)
+    for row in sorted(rows, key=lambda row: row["variant"] in twins.values()):
+        name, words = row["variant"], _verdict(row, control, margin)
         if row["diverged"] and not math.isnan(row["ci_low"]):
             words += f", though {row['diverged']} of its runs diverged"
         if name in gains:
             words += f", worth {gains[name]:.2f} times the tokens"
-        if not math.isnan(ratio := step[name] / step[study.baseline]):
+        if not math.isnan(ratio := step[name] / step[control]):
             words += f", at {ratio:.2f} times the step time"
         sentences.append(f"{words}.")
-        if study.twins.get(name, study.baseline) != study.baseline:
-            sentences[-1] += f" {_verdict(row, f'its twin {study.twins[name]}', study.margin, 'twin_')}."
+        if twins.get(name, control) != control:
+            sentences[-1] += f" {_verdict(row, f'its twin {twins[name]}', margin, 'twin_')}."
     return sentences
 
 
-def scale(settings: Mapping[str, Any]) -> str:
-    shape = "width {d_model}, depth {n_layers}, {steps:,} steps of {batch_size} × {max_seq_len} tokens"
-    return shape.format(**settings | {"batch_size": settings["batch_size"] * settings["grad_accum"]})  # type: ignore[operator]
+def scale(job: Job) -> str:
+    settings, batch = job.settings, job.settings.batch_size * job.settings.grad_accum
+    words = f"width {settings.d_model}, depth {settings.n_layers}, "
+    words += f"{settings.steps:,} steps of {batch} × {settings.max_seq_len} tokens"
+    tokenizer = read_by(job.corpus.name, settings.tokenizer)
+    return f"{words}, read by {tokenizer}" if tokenizer and settings.task == "language" else words
 
 
-def too_small(study: Any) -> str:
-    tokens = study._jobs[study.baseline].tokens
-    words = f"This settles nothing: each run trained on only {tokens:,} tokens."
-    return words * (tokens < _FEWEST_TOKENS)
-
-
-def standing(study: Any) -> str:
-    control = study.settings[study.baseline]
-    tokenizer = read_by(study._jobs[study.baseline].corpus.name, control["tokenizer"])
-    by = f", read by {tokenizer}" if tokenizer and control["task"] == "language" else ""
-    rates = ", ".join(f"{label} {its['lr']:.3g}" for label, its in study.settings.items())
-    stage = (
-        "Confirmed with fresh seeds on test data." if study.split == "test" else "Not confirmed on test data."
-    )
-    sentences = [
-        f"{study.scope}; {scale(control)}{by}.",
-        f"Learning rates, {'tuned' if len(study.tuning) else 'not tuned'}: {rates}.",
-        stage,
-        too_small(study),
-        study.left_out,
-    ]
-    return " ".join(filter(None, sentences))
+def too_small(job: Job) -> str:
+    if job.tokens >= _FEWEST_TOKENS:
+        return ""
+    return f"This settles nothing: each run trained on only {job.tokens:,} tokens."

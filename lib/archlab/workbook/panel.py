@@ -16,9 +16,8 @@ from archlab.display import plots
 from archlab.display.theme import png
 from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
 from archlab.notebook import SHOWN_BY
-from archlab.studies.compare import compare
+from archlab.studies.compare import compare, time_to_compare
 from archlab.studies.live import LIVE, LiveRuns, StoppedError
-from archlab.studies.outlook import expected_time
 from archlab.studies.study import Study
 from archlab.variant import registry
 from archlab.variant.protocols import PROTOCOLS, find_protocol
@@ -129,7 +128,7 @@ class Panel:
             self.call.value = as_text(
                 f"study = archlab.compare({listed})" + "\nstudy.gain()" * self.worth.value
             )
-            self.expected.value = as_text(expected_time(names, given, self.worth.value))
+            self.expected.value = as_text(time_to_compare(names, given, self.worth.value))
         except ArchlabError as error:
             self.expected.value = as_text(f"This cannot run: {error}")
 

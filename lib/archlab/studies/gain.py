@@ -1,19 +1,23 @@
-"""From losses at several lengths of training to a gain in tokens, and to a forecast. Tables in, numbers out.
+"""A difference in loss as a gain: how many times the tokens the control needs to make it up.
 
 A *length* is a run's tokens over those of the study's own runs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import special
+
+from archlab.errors import ArchlabError
+from archlab.runs.job import Job
 
 LEAST_GAIN, MOST_GAIN = 1 / 8, 4.0  # one doubling beyond the lengths that are trained
 _POWERS = np.geomspace(0.02, 2, 120)
 _DRAWS = 400
+_LENGTHS = (2.0, 0.5, 0.25)  # at which the control is trained too
+_FEWEST_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,6 @@ class PowerLaw:
         return math.exp(min(-math.log(left) / self.power, 700)) if left > 0 else math.inf
 
 
-def _noise(runs: pd.DataFrame, by: Sequence[str]) -> tuple[float, int]:
-    """The standard deviation of a run's score among those that are alike, and its degrees of freedom."""
-    groups = runs.groupby(list(by)).score
-    spare = len(runs) - groups.ngroups
-    return math.sqrt(
-        np.square(runs.score - groups.transform("mean")).sum() / spare
-    ) if spare else math.nan, spare
-
-
 def gain(control: pd.DataFrame, difference: float, low: float, high: float, level: float) -> list[float]:
     """How many times the tokens the control needs to make up `difference`, with the ends of its interval.
 
@@ -58,7 +53,9 @@ def gain(control: pd.DataFrame, difference: float, low: float, high: float, leve
     lengths, losses = control.length.to_numpy(float), control.score.to_numpy(float)
     if len(set(lengths)) < 3:
         return [math.nan] * 3
-    (spread, spare), generator = _noise(control, ["length"]), np.random.default_rng(0)
+    spare, generator = len(control) - len(set(lengths)), np.random.default_rng(0)
+    residuals = control.score - control.groupby("length").score.transform("mean")
+    spread = math.sqrt(np.square(residuals).sum() / spare) if spare else math.nan
     # The curve is uncertain too, so each end of the interval goes through the curves that the runs allow.
     luck = (
         spread
@@ -78,19 +75,39 @@ def gain(control: pd.DataFrame, difference: float, low: float, high: float, leve
     return [0.0 if x < LEAST_GAIN else math.inf if x > MOST_GAIN else float(x) for x in found]
 
 
-def forecast(short: pd.DataFrame, difference: float, half: float, times: float, level: float) -> list[float]:
-    """The difference at length `times`, with the ends of its interval, if it goes as a + b / √length.
+def other_lengths(control: Job, seeds: list[int]) -> list[tuple[float, Job]]:
+    """The further runs of the control, each with its length and a whole schedule."""
+    if (steps := control.settings.steps) < _FEWEST_STEPS:
+        raise ArchlabError(f"a run of {steps} steps is too short to divide; give it at least {_FEWEST_STEPS}")
+    return [(x, control.but(steps=round(x * steps), seed=seed)) for x in _LENGTHS for seed in seeds[:2]]
 
-    `short` is [length, is_control, score] below length 1, where the difference is `difference` ± `half`.
-    """
-    if short.score.isna().any():
-        return [math.nan] * 3
-    sides = short.groupby(["is_control", "length"]).score
-    means, counts = sides.mean(), sides.size()
-    lengths = np.array([*means[True].index, 1.0])
-    weights = np.array([times**-0.5, 1]) @ np.linalg.pinv(np.vander(lengths**-0.5, 2))
-    spread, spare = _noise(short, ["is_control", "length"])
-    halves = special.stdtrit(spare, (1 + level) / 2) * spread * np.sqrt(1 / counts[False] + 1 / counts[True])
-    expected = float(weights @ [*(means[False] - means[True]), difference])
-    reach = float(np.linalg.norm(weights * [*halves, half]))
-    return [expected, expected - reach, expected + reach]
+
+def gains(
+    table: pd.DataFrame, curve: pd.DataFrame, jobs: Mapping[str, Job], control: str, level: float
+) -> pd.DataFrame:
+    """`table` is a study's, with each run's `seconds`. `curve` is the control's [length, score]."""
+    seconds, rows = table.set_index("variant").seconds, []
+    for row in table[table.variant != control].to_dict("records"):
+        label, found = row["variant"], gain(curve, row["difference"], row["ci_low"], row["ci_high"], level)
+        scales = {
+            "tokens": jobs[control].tokens / jobs[label].tokens,
+            "time": seconds[control] / seconds[label],
+        }
+        cells, words = {"variant": label}, []
+        for unit, scale in scales.items():
+            cells |= zip((unit, f"{unit}_low", f"{unit}_high"), (x * scale for x in found), strict=True)
+            middle, low, high = (_times(x, scale) for x in found)
+            words.append(f"{middle} times the {unit} ({low} to {high})")
+        cells["in_words"] = (
+            f"No gain can be given for {label}: it diverged, or {control} gains nothing from length."
+            if math.isnan(found[0])
+            else f"To match {label}, {control} needs {', and '.join(words)}."
+        )
+        rows.append(cells)
+    return pd.DataFrame(rows)
+
+
+def _times(value: float, scale: float) -> str:
+    if value in (0, math.inf):
+        return f"over {MOST_GAIN * scale:.2f}" if value else f"under {LEAST_GAIN * scale:.2f}"
+    return f"{value * scale:.2f}"

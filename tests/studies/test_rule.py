@@ -1,6 +1,8 @@
-"""The rule that adds runs until a verdict is settled, on scores whose truth is known."""
+"""Which runs a study asks for and how it judges them, on scores whose truth is known."""
 
 import math
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,28 +10,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from archlab.studies import optimum
 from archlab.studies.calibration import simulate
-from archlab.studies.sequential import LOOKS, Arm, Design, contrast, share
-from archlab.studies.statistics import Rule, verdict_of
+from archlab.studies.rule import LOOKS, TUNING_SEED, Arm, Rule, leaders
+from archlab.studies.search import Curve
+from archlab.studies.statistics import verdict_of
 
-RULE = Rule.read({})
+PAIRS = [("variant", "control")]
+ONE_LOOK = Rule(shares=[1.0])
 
 
-def play(curves, pairs=(("variant", "control"),), noise=1e-4, seed=0, margin=0.02, **design):
-    """Each curve is a function of the rung. A run costs one minute."""
-    arms, generator = {label: Arm() for label in curves}, np.random.default_rng(seed)
-    curve = {arms[label]: its for label, its in curves.items()}
+def follow(rule, curves, noise=0.0, seed=0):
+    """`curves` has a function of the rate's logarithm for each arm. A run costs one minute."""
+    generator = np.random.default_rng(seed)
+    while wanted := rule.next_runs([*curves], PAIRS):
+        for arm, trial in wanted:
+            score = curves[arm](math.log2(arm.rate(1.0, trial.rung, trial.stage)))
+            arm.trials.append(trial._replace(score=score + noise * generator.normal(), minutes=1.0))
 
-    def train(wanted):
-        for arm, rung in wanted:
-            arm.rungs.append(rung)
-            arm.scores.append(curve[arm](rung) + noise * generator.normal())
-            arm.minutes.append(1.0)
 
-    design = Design(Rule.read({"margin": margin}), **design)
-    design.play({label: [arm] for label, arm in arms.items()}, pairs, train)
-    return design.judge(arms, "control").set_index("variant").loc["variant"], arms
+def play(curves, noise=1e-4, seed=0, minutes=math.inf, margin=0.02):
+    """The verdict's row, and each variant's runs, when runs are added until it is settled."""
+    rule, arms = Rule(margin, minutes=minutes), {Arm(label): its for label, its in curves.items()}
+    follow(rule, arms, noise, seed)
+    runs = {arm.variant: arm.curve() for arm in arms}
+    return SimpleNamespace(**rule.contrast(runs["variant"], runs["control"])), runs
+
+
+def at_one_rate(*scores):
+    return Curve((0,) * len(scores), scores)
 
 
 def bowl(lowest=0.0, at=0.0):
@@ -40,13 +48,13 @@ def bowl(lowest=0.0, at=0.0):
 def test_the_lowest_point_of_an_exact_parabola_is_found(at, curvature, lowest):
     rungs = (-1, 1, 0, 0, 3)
     scores = tuple(lowest + curvature * (rung - at) ** 2 + 9 * (rung == 3) for rung in rungs)
-    found = optimum.fit(rungs, scores)
+    found = Curve(rungs, scores).best
     assert (found.rung, found.loss, found.spare) == pytest.approx((at, lowest, 1), abs=1e-6)
 
 
 def test_the_noise_of_the_fit_is_that_of_numpys():
     rungs, scores = (-1, 1, 0, 0, 0.5, 0.5), (2.06, 2.01, 1.996, 1.998, 2.003, 1.999)
-    found, (terms, spread) = optimum.fit(rungs, scores), np.polyfit(rungs, scores, 2, cov=True)
+    found, (terms, spread) = Curve(rungs, scores).best, np.polyfit(rungs, scores, 2, cov=True)
     powers = np.array([found.rung**2, found.rung, 1])
     assert found.loss == pytest.approx(powers @ terms)
     assert found.noise * found.squares / found.spare == pytest.approx(powers @ spread @ powers)
@@ -54,7 +62,7 @@ def test_the_noise_of_the_fit_is_that_of_numpys():
 
 def test_at_fixed_rates_and_one_look_it_is_the_t_interval_widened_for_few_runs():
     ours, theirs = np.array([1.0, 1.02, 0.99, 1.01]), np.array([1.02, 1.0, 1.03, 1.01])
-    row = contrast(Arm(False, [0] * 4, [*ours]), Arm(False, [0] * 4, [*theirs]), RULE, 1.0)
+    row = ONE_LOOK.contrast(at_one_rate(*ours), at_one_rate(*theirs))
     expected = stats.ttest_ind(ours, theirs)
     low, high = expected.confidence_interval()
     assert row["difference"] == pytest.approx((low + high) / 2)
@@ -63,6 +71,7 @@ def test_at_fixed_rates_and_one_look_it_is_the_t_interval_widened_for_few_runs()
 
 def test_the_shares_of_any_path_through_the_looks_sum_to_at_most_one():
     path = [(runs, 8) for runs in LOOKS] + [(64, runs) for runs in LOOKS if runs > 8]
+    share = Rule().share
     assert share(4, 8) == share(8, 4) and 0.95 < sum(share(*look) for look in path) <= 1
 
 
@@ -86,15 +95,12 @@ def test_a_rate_that_diverges_is_passed_over_and_a_variant_that_always_does_is_w
 
 
 def test_a_side_that_diverges_at_its_own_rate_cannot_win_and_is_not_called_worse_for_it():
-    steady, lucky = (
-        Arm(False, [0] * 8, [0.001, -0.001] * 4),
-        Arm(False, [0] * 4, [-0.3, -0.31, -0.3, math.nan]),
-    )
+    steady, lucky = at_one_rate(*[0.001, -0.001] * 4), at_one_rate(-0.3, -0.31, -0.3, math.nan)
     for sides in ((lucky, steady), (steady, lucky)):
-        row = contrast(*sides, RULE, 1.0)
+        row = ONE_LOOK.contrast(*sides)
         assert row["verdict"] == "inconclusive" and abs(row["difference"]) == pytest.approx(0.303, abs=1e-3)
-    below = Arm(True, [-1, 1, 0, 0], [math.nan, -0.29, -0.3, -0.301])
-    assert contrast(below, steady, RULE, 1.0)["verdict"] == "inconclusive"
+    below = Curve((-1, 1, 0, 0), (math.nan, -0.29, -0.3, -0.301))
+    assert ONE_LOOK.contrast(below, steady)["verdict"] == "inconclusive"
 
 
 def test_noise_is_no_cliff_so_noisy_runs_keep_to_their_budget():
@@ -111,9 +117,45 @@ def test_a_clear_verdict_stops_at_the_first_look_and_an_open_one_at_the_budget()
         assert (row.verdict, row.seeds, len(arms["control"])) == ("inconclusive", runs, 8 + 4 * (runs == 16))
 
 
-def test_a_fixed_number_of_runs_has_one_look():
-    row, arms = play({"control": bowl(), "variant": bowl()}, noise=0.004, runs=5)
-    assert [*map(len, arms.values())] == [5, 5] and row.p_holm == row.p_value
+@pytest.mark.parametrize(
+    ("curve", "best"),
+    [
+        (bowl(), 0),
+        (bowl(at=4), 4),
+        (bowl(at=-3), -3),
+        (lambda rung: bowl(at=-5)(rung) if rung < -4.3 else math.nan, -5),
+        (lambda rung: -rung / 100, 8),
+    ],
+)
+def test_with_seeds_the_rate_is_found_on_another_seed_and_all_share_the_rest(curve, best):
+    control, variant = Arm("control"), Arm("variant")
+    follow(Rule(seeds=[7, 3]), {control: bowl(), variant: curve})
+    assert [x[:3] for x in control.trials if x.stage == "tuning"] == [
+        ("tuning", rung, TUNING_SEED) for rung in (-1, 1, 0)
+    ]
+    assert max(Counter(variant.curve().rungs).values()) == 1
+    for arm, rung in ((control, 0), (variant, best)):
+        assert [(x.seed, x.rung) for x in arm.trials if x.seed != TUNING_SEED] == [(7, rung), (3, rung)]
+
+
+@pytest.mark.parametrize("best", [-20, -13, -4, 0, 1, 11])
+def test_scouts_find_a_rate_that_is_far_off(best):
+    def fragile(rung):
+        return abs(rung - best) / 50 if rung < best + 3 else math.nan
+
+    variant = Arm("variant", scouted=True)
+    follow(Rule(seeds=[0, 1]), {Arm("control"): bowl(), variant: fragile})
+    assert variant.rate(1.0, variant.chosen) == 2.0**best
+    assert len(variant.curve("scouting")) <= 14 and len(variant.curve()) == 3
+
+
+def test_a_variant_with_fewer_points_of_a_grid_gets_as_many_trials():
+    control, points = Arm("control"), [Arm("variant") for _ in range(3)]
+    curves = dict(zip(points, (bowl(0.02), bowl(-0.01, at=2), bowl()), strict=True))
+    follow(Rule(seeds=[0, 1]), {control: bowl(at=0.27)} | curves)
+    assert len(set(control.curve().rungs)) == sum(len(arm.curve()) for arm in points) > 9
+    assert control.chosen == 0.25 and leaders(points) == {"variant": points[1]}
+    assert [len(arm.curve("seeds")) for arm in (control, *points)] == [2, 0, 2, 0]
 
 
 def test_a_controls_runs_do_not_depend_on_who_it_meets():
@@ -145,5 +187,5 @@ def test_errors_stay_under_the_level_with_tuning_and_early_stopping(effect, worl
 
 
 def test_the_simulation_catches_a_rule_that_looks_for_free(monkeypatch):
-    monkeypatch.setattr("archlab.studies.sequential.share", lambda *_: 4.0)
+    monkeypatch.setattr(Rule, "share", lambda *_: 4.0)
     assert simulate(0, noise=0.012, studies=150)["false"].mean() > 0.1
