@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -12,7 +11,6 @@ from bs4 import BeautifulSoup
 from torch import nn
 
 import archlab
-from archlab.chapters.your_own_variant import YourOwnVariant
 from archlab.cli import main
 from archlab.studies.claims import Claim
 from archlab.workbook import findings
@@ -99,12 +97,6 @@ def test_the_panel_runs_the_call_that_it_shows_and_draws_a_refused_leak(text):
     panel.thread.join()
     exec(BeautifulSoup(panel.call.value, "html.parser").text, names := {"archlab": archlab})
     assert names["study"].id == panel.study.id and "classic" in panel.result.value and panel.curves.value
-    page = YourOwnVariant()
-    archlab.register("mine", activation="gelu")
-    asked = SimpleNamespace(study=archlab.compare(["baseline", "mine"], text, 2, **QUICK))
-    assert page.from_panel(asked) is asked.study
-    archlab.register("mine", activation="relu2")
-    assert page.from_panel(asked) is None
     panel.numbers["steps"].value = "<i>"
     assert "steps should be a whole number or blank, not &#x27;&lt;i&gt;" in panel.expected.value
     panel.numbers["steps"].value = "5"

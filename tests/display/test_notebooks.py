@@ -9,13 +9,15 @@ import pandas as pd
 import pytest
 
 import archlab
-from archlab.chapters.your_own_variant import EXAMPLE
 from archlab.variant.built_in import PARSERS
 from archlab.variant.protocols import PROTOCOLS
 from archlab.variant.settings import Settings
+from archlab.workbook import own_idea
+from archlab.workbook.parse_tables import ParserView
 from archlab.workbook.runner import read_profile, run_notebooks
-from helpers import ROOT
+from helpers import ROOT, TINY
 
+EXAMPLE = "smeared keys"
 EIGHT = "notebooks/08_your_own_variant.ipynb"
 SMALL = {"size": {"d_model": 8, "n_heads": 2, "n_layers": 1, "max_seq_len": 8}, "steps": 4, "seeds": 2}
 SMALL |= {"rivals": ["classic"], "workers": 1, "protocol": "screen"}
@@ -84,6 +86,33 @@ def test_a_leak_in_the_examples_helper_stops_notebook_08_with_its_line_and_pictu
             tmp_path, lambda cell: re.sub(r"return F.pad.*", "return x.roll(lag, -2)", cell), monkeypatch
         )
     assert 'alt=\\"The leak\\"' in outputs(tmp_path)
+
+
+def test_a_study_is_current_only_for_the_idea_and_the_text_that_it_trained(text):
+    archlab.register("mine", activation=lambda x: x.sin(), dropout=0.1)
+    study = archlab.compare(["baseline", "mine"], text, 2, tune=False, audit=False, workers=1, **TINY)
+    assert own_idea.is_current(study, "mine", None) and own_idea.is_current(study, "mine", text)
+    assert not own_idea.is_current(study, "mine", "embedded") and not own_idea.is_current(None, "mine", text)
+    archlab.register("plain", base="mine")
+    for edit in ({"dropout": 0.2}, {"dropout": 0.0}, {"activation": lambda x: x.cos()}):
+        archlab.register("mine", base="plain", **edit)
+        assert not own_idea.is_current(study, "mine", text)
+
+
+def test_an_ideas_own_sizes_replace_the_notebooks():
+    archlab.register("mine", layers=[{}, {}, {"attention": "favor"}], n_heads=8, dropout=0.1)
+    assert own_idea.latest() == "mine"
+    assert own_idea.fitted("mine", {"n_layers": 2, "n_heads": 2}) == {"n_layers": 3, "n_heads": 8}
+
+
+def test_a_typed_sentence_is_cut_as_a_treebank_cuts_it():
+    run = archlab.train_parser(steps=1, d_model=8, n_layers=1, progress=False)
+    view = ParserView(run, run.data())
+    tree = view.tree_of_text("I don’t think it's Ann's.")
+    assert [*tree.form] == ["I", "do", "n't", "think", "it", "'s", "Ann", "'s", "."]
+    assert (tree["head"] == 0).sum() == 1 and "gold_head" not in tree
+    with pytest.raises(archlab.ArchlabError, match="from 1 to 30 words"):
+        view.tree_of_text(" ")
 
 
 STATED = {

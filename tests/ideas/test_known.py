@@ -9,7 +9,7 @@ from scipy import stats
 import archlab
 from archlab.ideas.known import IDEA, parts
 from archlab.ideas.known.analysis import plots
-from archlab.ideas.known.analysis.results import RESULTS, measure, summary
+from archlab.ideas.known.analysis.results import RESULTS, choose, effect, scored, summary
 from archlab.studies.record import records
 from helpers import ROOT, SMALL, TINY, python, resolve
 
@@ -79,10 +79,17 @@ def test_a_change_that_the_baseline_has_is_measured_by_taking_it_away(text):
         "progress": False,
     }
     quick |= {"lr": 1e-3, "margin": 0}
-    row = measure(RESULTS[0], **quick)
-    without = archlab.compare(["baseline", "known-adamw"], **quick).table.iloc[1]
+    assert RESULTS[0].pair == ("baseline", "known-adamw")
+    study = archlab.compare(RESULTS[0].pair, **quick)
+    row, without = effect(RESULTS[0], study, "toy"), study.table.iloc[1]
     assert (row["ci_low"], row["measured"]) == (-without.ci_high, -without.difference)
     assert {row["verdict"], without.verdict} == {"better", "worse"}
+
+
+def test_rows_are_chosen_by_number():
+    assert choose(None) == [*RESULTS] and choose(2) == choose([2]) == [RESULTS[2]]
+    with pytest.raises(archlab.ArchlabError, match="so there is no -1"):
+        choose([0, -1])
 
 
 def test_the_summary_counts_signs_only_where_they_are_clear():
@@ -91,6 +98,8 @@ def test_the_summary_counts_signs_only_where_they_are_clear():
     ).assign(
         kind=["better", "better", "same", "worse"], protocol="screen", corpus="x", ci_low=-0.3, ci_high=0.3
     )
+    table["verdict"] = ["better", "equivalent", "better", "worse"]
+    assert [*scored(table).agrees] == [False, False, False, True]  # too far, the wrong sign, a false alarm
     found = summary(table).iloc[0]
     assert (found.rows, found.signed, found.right_sign, found.near) == (4, 3, 2, 3)
     assert found.rank_correlation == pytest.approx(stats.spearmanr(table.published, table.measured)[0])

@@ -48,7 +48,8 @@ def tree(table: pd.DataFrame) -> Figure:
     A sentence with no known tree has no `gold_` columns, and is drawn in black.
     """
     table = table.reset_index(drop=True)
-    figure, (ax,) = panels(1, min(14, 1.5 + 0.85 * len(table)), 3.8)
+    inches_a_word = max(0.85, 0.07 * table.form.str.len().max())
+    figure, (ax,) = panels(1, min(36, 1.5 + inches_a_word * len(table)), 3.8)
     colours = pd.Series("black", table.index)
     if "gold_head" in table:
         wrong = (table["head"] != table.gold_head) | (table.label != table.gold_label)

@@ -20,7 +20,7 @@ from archlab.training.loop import Trainer
 from archlab.variant.settings import Settings
 
 
-def _shared(model: LanguageModel) -> Shared:
+def shared_stack(model: LanguageModel) -> Shared:
     if not isinstance(model.stack, Shared):
         raise ArchlabError("this model has a block for each layer, so its depth is not a time")
     return model.stack
@@ -29,7 +29,7 @@ def _shared(model: LanguageModel) -> Shared:
 @torch.no_grad()
 def gates_at(model: LanguageModel, times: Iterable[float]) -> pd.DataFrame:
     """DataFrame[gate, t, channel, value]."""
-    stack, at = _shared(model), torch.tensor(list(times), dtype=torch.float64)
+    stack, at = shared_stack(model), torch.tensor(list(times), dtype=torch.float64)
     if stack.gates is None:
         raise ArchlabError("this model has no gates")
     rows = [
@@ -44,7 +44,7 @@ def gates_at(model: LanguageModel, times: Iterable[float]) -> pd.DataFrame:
 @torch.no_grad()
 def circuit_spectra(model: LanguageModel, times: Iterable[float]) -> pd.DataFrame:
     """DataFrame[circuit, t, head, real, imaginary]: each head's Dh non-zero eigenvalues of QK and OV."""
-    stack, at, rows = _shared(model), torch.tensor(list(times), dtype=torch.float64), []
+    stack, at, rows = shared_stack(model), torch.tensor(list(times), dtype=torch.float64), []
     weights, n_heads = stack.weights_at(at), model.config.n_heads
     qkv, out = (
         weights.get(name, stack.block.get_parameter(name)[None].expand(len(at), -1, -1)).cpu().double()
@@ -77,7 +77,7 @@ def token_jacobians(model: LanguageModel, ids: Tensor) -> Tensor:
     if model.config.refines:
         raise ArchlabError("a model that refines has several passes through time; use inner_iters=1")
     model = private_copy(model).cpu().eval().requires_grad_(False)
-    stack, x, jacobians = _shared(model), model.embed(ids[None].long().cpu()), []
+    stack, x, jacobians = shared_stack(model), model.embed(ids[None].long().cpu()), []
     for weights in stack.schedule():
         with torch.enable_grad():
             copies = x.repeat(
@@ -101,7 +101,7 @@ def with_steps(model: LanguageModel, n_steps: int) -> LanguageModel:
     if not hasattr(n_steps, "__index__") or n_steps < 1:
         raise ArchlabError(f"n_steps={n_steps!r}: should be a positive whole number")
     other: Any = private_copy(model)
-    _shared(other).n_steps = int(n_steps)
+    shared_stack(other).n_steps = int(n_steps)
     return other
 
 

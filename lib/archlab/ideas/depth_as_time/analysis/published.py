@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from archlab.errors import ArchlabError
+from archlab.model.config import ModelConfig
+from archlab.model.cost import count_parameters
+from archlab.model.transformer import LanguageModel
 from archlab.runs.run import load_run
 
 _NETWORK = {"norm": "layer", "positions": "none", "attention_bias": False, "tie_embeddings": False}
@@ -29,6 +33,12 @@ def forms(width: int) -> dict[str, dict[str, Any]]:
         "neural-ode": {"depth": "ode"},
     }
     return {name: _NETWORK | {"d_model": width} | own for name, own in schemes.items()}
+
+
+def parameters_of(form: dict[str, Any], vocab_size: int, **shape: int) -> int:
+    """Of one of the `forms`, with such settings as `n_layers`. No weights are made, so any size is quick."""
+    with torch.device("meta"):
+        return count_parameters(LanguageModel(ModelConfig.read(form | shape), vocab_size))
 
 
 def published(width: int) -> dict[str, dict[str, Any]]:

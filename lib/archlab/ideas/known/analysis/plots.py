@@ -14,7 +14,7 @@ _TICKS = (-0.2, -0.1, -0.05, 0, 0.05, 0.1, 0.2, 0.5, 1)
 
 @themed
 def agreement(table: pd.DataFrame) -> Figure:
-    """`measure`'s rows: a line for each change, and a panel for each protocol."""
+    """`effect`'s rows: a line for each change, and a panel for each protocol."""
     table = scored(table)
     published = table.drop_duplicates("change").sort_values("published", ignore_index=True)
     place = dict(zip(published.change, published.index, strict=True))
@@ -25,10 +25,8 @@ def agreement(table: pd.DataFrame) -> Figure:
         band = {"color": "#dddddd", "label": f"within {NEAR} of it"}
         ax.barh(published.index, 2 * NEAR, 0.6, published.published - NEAR, **band)
         ax.plot(published.published, published.index, "|", color="black", ms=13, mew=2, label="published")
-        missed = ~rows.near | (rows.signed & ~rows.right_sign)
-        for index, (label, its) in enumerate(
-            (("agrees", rows[~missed]), ("too far, or wrong sign", rows[missed]))
-        ):
+        kinds = {"agrees": rows[rows.agrees], "too far, wrong sign or false alarm": rows[~rows.agrees]}
+        for index, (label, its) in enumerate(kinds.items()):
             look = {"fmt": MARKERS[index], "color": PALETTE[index], "ms": 4.5, "label": f"measured: {label}"}
             ax.errorbar(its.measured, its.change.map(place), xerr=its.ci_high - its.measured, **look)
         ax.set_xscale("symlog", linthresh=_LINEAR, linscale=1.2)

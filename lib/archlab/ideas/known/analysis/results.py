@@ -1,12 +1,14 @@
 """The published effects, in nats, and how well a protocol's measurements agree with them."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from archlab.studies.compare import compare
-from archlab.studies.record import DEFAULT, NEAR
+from archlab.errors import ArchlabError
+from archlab.studies.record import NEAR
+from archlab.studies.study import Study
 
 
 class Result(NamedTuple):
@@ -16,6 +18,11 @@ class Result(NamedTuple):
     published: float  # the variant's loss minus its control's
     kind: str  # better, worse, borderline or same. Only the first two have a sign that counts
     source: str
+
+    @property
+    def pair(self) -> tuple[str, str]:
+        """The control and the variant of its study. A change that `baseline` already has is taken away."""
+        return (self.variant, self.control) if self.variant == "baseline" else (self.control, self.variant)
 
 
 _NARANG, _HAVIV = "Narang et al., arXiv:2102.11972 (223M)", "Haviv et al., arXiv:2203.16634"
@@ -64,28 +71,37 @@ RESULTS = (
 _TURNED = {"better": "worse", "worse": "better"}
 
 
-def measure(result: Result, protocol: str = DEFAULT, **arguments: Any) -> dict[str, Any]:
-    """One row, from the study that a user would run. `arguments` go to `compare`."""
-    # Where the published change is part of `baseline`, the study takes it away, and the signs are turned.
-    turned = result.variant == "baseline"
-    control, variant = (result.variant, result.control) if turned else (result.control, result.variant)
-    named = None if protocol == DEFAULT else protocol
-    study = compare([control, variant], protocol=named, baseline=control, **arguments)
-    row = study.table.set_index("variant").loc[variant]
-    low, measured, high = sorted((-1 if turned else 1) * row[["ci_low", "difference", "ci_high"]])
-    found = {"protocol": protocol, "measured": measured, "ci_low": low, "ci_high": high}
-    found["verdict"] = _TURNED.get(str(row.verdict), row.verdict) if turned else row.verdict
-    found |= {"runs": row.seeds, "corpus": study.corpus}
-    return {"change": result.change, "kind": result.kind, "published": result.published} | found
+def choose(rows: int | Iterable[int] | None) -> list[Result]:
+    """The results with these row numbers, or all of them."""
+    if rows is None:
+        return list(RESULTS)
+    numbers = list(rows) if isinstance(rows, Iterable) else [rows]
+    for number in numbers:
+        if number not in range(len(RESULTS)):
+            raise ArchlabError(f"rows are numbered from 0 to {len(RESULTS) - 1}, so there is no {number!r}")
+    return [RESULTS[number] for number in numbers]
+
+
+def effect(result: Result, study: Study, protocol: str) -> dict[str, Any]:
+    """What a study of `result.pair` measured, in the published direction. `protocol` names its size."""
+    variant = result.pair[1]
+    row = study.table.set_index("variant").loc[variant].to_dict()
+    measured, low, high, verdict = row["difference"], row["ci_low"], row["ci_high"], row["verdict"]
+    if variant != result.variant:
+        measured, low, high, verdict = -measured, -high, -low, _TURNED.get(verdict, verdict)
+    published = {"change": result.change, "kind": result.kind, "published": result.published}
+    found = {"protocol": protocol, "measured": measured, "ci_low": low, "ci_high": high, "verdict": verdict}
+    return published | found | {"runs": row["seeds"], "corpus": study.corpus}
 
 
 def scored(table: pd.DataFrame) -> pd.DataFrame:
-    """`measure`'s rows, with whether each has a sign that counts, has the right one, and is near."""
+    """`effect`'s rows, with whether each has a sign that counts, has the right one, is near, and agrees."""
     signed = table.kind.isin(list(_TURNED))
-    right = signed & (np.sign(table.measured) == np.sign(table.published))
-    return table.assign(
-        signed=signed, right_sign=right, near=(table.measured - table.published).abs() <= NEAR
-    )
+    right_sign = signed & (np.sign(table.measured) == np.sign(table.published))
+    near = (table.measured - table.published).abs() <= NEAR
+    false_alarm = (table.kind == "same") & table.verdict.isin(list(_TURNED))
+    agrees = near & (right_sign | ~signed) & ~false_alarm
+    return table.assign(signed=signed, right_sign=right_sign, near=near, agrees=agrees)
 
 
 def summary(table: pd.DataFrame) -> pd.DataFrame:
