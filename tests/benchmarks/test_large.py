@@ -6,8 +6,8 @@ import re
 import pytest
 
 import archlab
+from archlab.bench.large import dry_run, planned
 from archlab.bench.workloads import write_wikitext
-from archlab.chapters.large import dry_run, planned
 from archlab.variant.built_in import VARIANTS
 from helpers import TINY, resolve
 

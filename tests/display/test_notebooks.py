@@ -2,7 +2,6 @@
 
 import json
 import re
-from importlib import import_module
 
 import nbformat
 import pandas as pd
@@ -189,23 +188,12 @@ def mismatches(folder, plan):
             yield from [name] * (not controls.isin([size["steps"] for size in sizes]).all())
 
 
-def plan_of(folder):
-    path = ROOT / "notebooks" / f"{folder.name}.ipynb"
-    if "archlab.chapters" not in path.read_text("utf-8"):
-        return read_profile(path, "reference")
-    module = import_module(f"archlab.chapters.{folder.name[3:]}")
-    plan = getattr(module, folder.name[3:].title().replace("_", "")).PLANS["reference"]
-    settings = plan["size"] | {name: plan[name] for name in ("corpus", "tokenizer", "steps")}
-    corpora = plan["corpus"] if isinstance(plan["corpus"], list) else None
-    return plan | {"settings": settings, "corpora": corpora}
-
-
 FOLDERS = sorted(ROOT.glob("figures/reference/0[2-8]_*"))
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
 def test_committed_results_have_the_sizes_that_their_notebook_would_run(folder):
-    plan = plan_of(folder)
+    plan = read_profile(ROOT / "notebooks" / f"{folder.name}.ipynb", "reference")
     assert not [*mismatches(folder, plan)]
     changes = [{"settings": plan["settings"] | other} for other in ({"steps": 301}, {"n_layers": 7})]
     changes += [{"corpora": ["other"]}, {"study_seeds" if "study_seeds" in plan else "seeds": 6}]

@@ -38,8 +38,9 @@ def test_no_module_outside_the_ideas_names_one():
     pattern = re.compile(
         "|".join(rf"\b{re.escape(word)}(?![a-z])" for word in words - {"tied", "geometric", "known"}), re.I
     )
-    core = [path for path in PACKAGE.rglob("*.py*") if path.suffix != ".pyc" and path.name != "migrate.py"]
-    core = [path for path in core if not {"ideas", "chapters"} & {*path.relative_to(PACKAGE).parts}]
+    named = {"migrate.py", "large.py"}  # old files' settings, and the list of what the notebooks train
+    core = [path for path in PACKAGE.rglob("*.py*") if path.suffix != ".pyc" and path.name not in named]
+    core = [path for path in core if "ideas" not in path.relative_to(PACKAGE).parts]
     assert len(core) > 80 and pattern.search("from archlab.ideas.favor import kernel")
     assert {path.name: hit[0] for path in core if (hit := pattern.search(path.read_text("utf-8")))} == {}
 

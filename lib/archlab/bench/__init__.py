@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from archlab.bench import training, workloads
+from archlab.bench import large, training, workloads
 from archlab.bench.measuring import Scale
 from archlab.plugins import find, ideas
 
@@ -18,5 +18,5 @@ def benchmarks() -> dict[str, Callable[[Scale], pd.DataFrame]]:
     theirs = {
         name: find(folder, x) for folder, idea in ideas().items() for name, x in idea.benchmarks.items()
     }
-    core = *ours, *jobs, workloads.slots, workloads.large, workloads.wikitext_103
+    core = *ours, *jobs, workloads.slots, large.large, workloads.wikitext_103
     return {benchmark.__name__: benchmark for benchmark in core} | theirs

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from pkgutil import resolve_name
 from statistics import median
 from string import ascii_lowercase
 from typing import Any
@@ -135,13 +134,6 @@ def perplexity(scale: Scale) -> pd.DataFrame:
     """A 2-layer baseline by word, timed from raw text to its validation score."""
     with with_empty_store() as call:
         return pd.DataFrame([call(_train_by_word, scale.words, scale.steps(3000))])
-
-
-def large(scale: Scale) -> pd.DataFrame:
-    """Three steps of each model that a notebook trains under the large profile, on one row of its batch."""
-    # By name, since the notebooks' plans need every idea's folder, and the other benchmarks do not.
-    table: pd.DataFrame = resolve_name("archlab.chapters.large:benchmark")(scale)
-    return table
 
 
 def write_wikitext(folder: Path, share: float) -> None:
