@@ -42,7 +42,8 @@ def test_seeds_are_read_no_further_than_their_limit():
 
 
 def test_other_arguments_are_refused_too(text):
-    study = archlab.compare(["baseline", "classic"], text, 2, tune=False, audit=False, workers=1, **TINY)
+    size = TINY | {"steps": 2, "workers": 1}
+    study = archlab.compare(["baseline", "classic"], text, 2, tune=False, audit=False, **size)
     assert "vocab_size" in refusal(archlab.build, vocab_size=10**400)
     assert "steps=" in refusal(study.report_card, steps=10**18)
     assert "unknown variant" in refusal(archlab.panel, map(str, itertools.count()))

@@ -10,6 +10,7 @@ from archlab.model.code import KNOWN
 from helpers import ROOT, SMALL, TINY
 from null_ideas import NULL
 
+SHORT = TINY | {"steps": 2}
 LAYERS, NULLS = ROOT / "tests/own_layers.py", ROOT / "tests/null_ideas.py"
 
 
@@ -43,6 +44,12 @@ def test_train_runs_and_generate_agree_with_python(shell, text):
         "generate", run.id[:6], "the ", "--top-k", 5, "--max-new-tokens", 30, "--stop", "s", "--json"
     )[1]
     assert json.loads(out)["text"] == run.generate("the ", 30, top_k=5, stop="s")
+
+
+def test_train_says_what_it_measured(shell, text):
+    out = shell("train", "--corpus", text, *flags(SHORT))[1]
+    assert "perplexity" in out and "bits per byte (2 steps" in out
+    assert "accuracy" in shell("train", "--task", "sort", *flags(SHORT))[1]
 
 
 def test_audit_exits_with_its_verdict(shell):
@@ -85,9 +92,9 @@ def test_a_part_in_a_file_is_the_run_that_python_gives(shell, slot, text):
     part = f"{NULLS}:{NULL[slot].__name__}"
     ways = [f"{slot}={part}"], ["baseline", f"--{slot.replace('_', '-')}", part]
     ids = {
-        json.loads(shell("train", *way, "--corpus", text, "--json", *flags(TINY))[1])["id"] for way in ways
+        json.loads(shell("train", *way, "--corpus", text, "--json", *flags(SHORT))[1])["id"] for way in ways
     }
-    assert ids == {archlab.train("baseline", text, **TINY, **{slot: NULL[slot]}).id}
+    assert ids == {archlab.train("baseline", text, **SHORT, **{slot: NULL[slot]}).id}
 
 
 def test_a_file_can_register_a_variant_or_show_its_slot(shell, text, tmp_path):
@@ -98,7 +105,7 @@ def test_a_file_can_register_a_variant_or_show_its_slot(shell, text, tmp_path):
             "class Vague(nn.Linear):\n    def __init__(self, dim, hidden): super().__init__(dim, dim)\n"
             "archlab.register('mine', layers=[{'feed_forward': wide}, {}])\n"
         )
-    common = "--corpus", text, "--json", *flags(TINY)
+    common = "--corpus", text, "--json", *flags(SHORT)
     a, b, again = (json.loads(shell("train", f"{tmp_path}/{x}.py:mine", *common)[1]) for x in "aba")
     assert a["id"] == again["id"] and b["parameters"] == a["parameters"] + 33
     layers = json.dumps([{"feed_forward": f"{tmp_path}/a.py:wide"}, {}])
@@ -125,20 +132,8 @@ def test_init_writes_a_workbook_and_replaces_nothing(shell, tmp_path):
 
 
 def test_compare_confirms(shell, text):
-    options = [
-        "--seeds",
-        2,
-        "--workers",
-        1,
-        "--no-tune",
-        "--tokenizer",
-        "bpe",
-        "--vocab-size",
-        260,
-        "--confirm",
-        "--json",
-        *flags(TINY),
-    ]
+    settings = SHORT | {"seeds": 2, "workers": 1, "tokenizer": "bpe", "vocab_size": 260}
+    options = ["--no-tune", "--confirm", "--json", *flags(settings)]
     result = json.loads(shell("compare", "classic", "baseline", "--corpus", text, *options)[1])
     assert result["split"] == "test" and len(result["runs"]) == 4
     assert result["table"][1]["verdict"] == "control" and result["table"][1]["difference"] is None

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
+from archlab.files import runs_dir
 from archlab.leaks.trained import trained_leak
 from archlab.training.scoring import Pass
 from helpers import SMALL, TINY, resolve, shaken
@@ -69,14 +71,21 @@ def planted(seed):
     return options, study
 
 
+@pytest.fixture
+def shared_store(tmp_path_factory, monkeypatch):
+    """The control is then audited and trained once for all the tests that use this."""
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path_factory.getbasetemp() / "controls"))
+
+
 @pytest.mark.parametrize("seed", range(18))
-def test_no_planted_leak_gets_a_verdict_and_every_honest_twin_does(seed, text):
+def test_no_planted_leak_gets_a_verdict_and_every_honest_twin_does(seed, text, shared_store):
     options, study = planted(seed)
     leaky, honest = ({"feed_forward": Planted, **options, "causal_mix": x} for x in (False, True))
     with pytest.raises(archlab.ArchlabError, match=r"mine fails the audit once trained.*Planted"):
         archlab.compare({"baseline": {}, "mine": leaky}, text, **QUICK | study)
-    assert set(archlab.list_studies().status) == {"unfinished"}
+    assert archlab.list_studies().status.tolist() == ["unfinished"]
     found = archlab.compare({"baseline": {}, "mine": honest}, text, **QUICK | study)
+    shutil.rmtree(runs_dir() / ".studies")  # or each case would list those of all the earlier ones
     assert math.isfinite(found.table.difference[1]) and "trained" in set(found.audits["mine"].checks.check)
 
 

@@ -30,6 +30,7 @@ _SPEED = [
 _MEMORY = ["peak_mib", "training_mib"]
 _SAFETY = 0.005  # nats, about the noise of one seed
 _RUNG = 1.1  # between the step budgets that are tried
+_HIGHEST_RUNG = 20
 # glibc then never hands memory back: the kindest allocator for the plain step's huge logits.
 _KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
@@ -99,17 +100,13 @@ def _fewest_steps(job: Job, target: float, start: int, runner: Sweeper) -> int:
     rungs = [0, -1]
     while rungs:
         trials = [job.but(steps=budget(rung), seed=TUNING_SEED) for rung in rungs]
-        reached |= zip(
-            rungs, runner.table(trials, ["search"] * len(rungs), "budgets").score <= target, strict=True
-        )
-        if not any(reached.values()):
-            rungs = [max(reached) + 1, max(reached) + 2] if max(reached) < 20 else []
-        else:
-            rungs = (
-                [min(reached) - 1, min(reached) - 2]
-                if reached[min(reached)] and budget(min(reached)) > 1
-                else []
-            )
+        scores = runner.table(trials, ["search"] * len(rungs), "budgets").score
+        reached |= zip(rungs, scores <= target, strict=True)
+        lowest, highest, rungs = min(reached), max(reached), []
+        if not any(reached.values()) and highest < _HIGHEST_RUNG:
+            rungs = [highest + 1, highest + 2]
+        elif reached[lowest] and budget(lowest) > 1:
+            rungs = [lowest - 1, lowest - 2]
     return budget(min((rung for rung in reached if reached[rung]), default=max(reached)))
 
 

@@ -1,6 +1,8 @@
 """Benchmarks of whole jobs: generating, sweeping, preparing a large corpus, training to a perplexity."""
 
+import math
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 from string import ascii_lowercase
@@ -51,12 +53,8 @@ def slots(scale: Scale) -> pd.DataFrame:
 def generate(scale: Scale) -> pd.DataFrame:
     """Sampling 512 tokens with and without the cache: from baseline, with a user's part, and further."""
     rows, n = [], scale.steps(512)
-    for own, context, stride in (
-        (False, n, 1),
-        (True, n, 1),
-        (False, n // 4, 1),
-        (False, n // 4, -(-n // 16)),
-    ):
+    cases = [(False, n, 1), (True, n, 1), (False, n // 4, 1), (False, n // 4, math.ceil(n / 16))]
+    for own, context, stride in cases:
         part: Any = {"feed_forward": PlainFeedForward} if own else {}
         model = build("baseline", vocab_size=65, max_seq_len=context, zero_init=False, **part)
         seconds: dict[bool, list[float]] = {True: [], False: []}
@@ -73,26 +71,23 @@ def generate(scale: Scale) -> pd.DataFrame:
 
 
 def _sweep_twice(corpus: str, steps: int, workers: int | None) -> list[float]:
-    runs = [{"seed": seed} for seed in range(10)]
+    """The seconds of each call. The second finds every run in the store."""
+    call = partial(archlab.studies.sweeps.sweep, [{"seed": seed} for seed in range(10)], corpus)
     try:
-        return [
-            timed(archlab.studies.sweeps.sweep, runs, corpus, steps=steps, workers=workers)[0] for _ in "12"
-        ]
+        return [timed(call, steps=steps, workers=workers)[0] for _ in range(2)]
     finally:
         dismiss_workers()
 
 
 def sweep(scale: Scale) -> pd.DataFrame:
     """Ten runs of baseline from an empty store, in series and on local workers, whose start-up counts."""
-    rows = []
-    for mode in ("series", "parallel", "parallel", "series")[: 2 if scale.seeds == 1 else 4]:
+    rows, modes = [], ["series", "parallel"]
+    if scale.seeds > 1:
+        modes += modes[::-1]  # so that a drift in the machine's speed cancels
+    for mode in modes:
         with with_empty_store() as call:
-            rows.append(
-                (
-                    mode,
-                    *call(_sweep_twice, scale.characters, scale.steps(200), 1 if mode == "series" else None),
-                )
-            )
+            seconds = call(_sweep_twice, scale.characters, scale.steps(200), 1 if mode == "series" else None)
+        rows.append((mode, *seconds))
     table = pd.DataFrame(rows, columns=["mode", "seconds", "repeated_call_s"])
     return table.assign(speedup=table[table["mode"] == "series"].seconds.mean() / table.seconds)
 

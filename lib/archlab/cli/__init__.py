@@ -19,6 +19,7 @@ from archlab.cli.flags import (
     corpus_flag,
     given,
     json_flag,
+    layer_flag,
     model_fields,
     option_flag,
     protocol_flag,
@@ -93,43 +94,42 @@ def lab(jupyter_options: Sequence[str]) -> None:
 @json_flag
 def train(variant: str, corpus: str | None, as_json: bool, **settings: Any) -> None:
     """Train a variant, or your FILE.py:Name. Asking again resumes the run, or returns it if it has ended."""
+    warnings.filterwarnings("ignore", r"run \w+ diverged", ArchlabWarning)  # the error below says it
+    run = archlab.train(variant, corpus, **given(settings))
+    scores = {} if run.problem else run.evaluate()
+    if as_json:
+        show(True, run.summary() | {"settings": run.settings, "scores": scores}, "")
+    if run.problem:
+        raise ArchlabError(f"run {run.id} {run.problem}")
+    if not as_json:
+        measured = _measures_in_words(run.settings.get("task", "language"), scores)
+        cost = f"{run.step} steps, {run.train_seconds:.1f} s"
+        click.echo(f"run {run.id}: validation loss {run.val_loss:.4f}, {measured} ({cost})")
+
+
+def _measures_in_words(task: str, scores: dict[str, float]) -> str:
     from archlab.runs.parsers import in_words
     from archlab.tasks.selection import MEASURES
 
-    warnings.filterwarnings("ignore", r"run \w+ diverged", ArchlabWarning)  # the error below says it
-    run = archlab.train(variant, corpus, **given(settings))
-    if as_json or not run.problem:
-        scores = {} if run.problem else run.evaluate()
-        measured = f"perplexity {run.perplexity:.2f}"
-        measured += f", {run.bits_per_byte:.3f} bits per byte" * ("bits_per_byte" in scores)
-        if (task := run.settings.get("task", "language")) != "language" and scores:
-            named = ", ".join(f"{name} {scores[name]:.3f}" for name in MEASURES[task])
-            measured = in_words(scores) if task == "parse" else named
-        text = f"run {run.id}: validation loss {run.val_loss:.4f}, {measured}"
-        text += f" ({run.step} steps, {run.train_seconds:.1f} s)"
-        show(as_json, run.summary() | {"settings": run.settings, "scores": scores}, text)
-    if run.problem:
-        raise ArchlabError(f"run {run.id} {run.problem}")
+    if task == "parse":
+        return in_words(scores)
+    if task != "language":
+        return ", ".join(f"{name} {scores[name]:.3f}" for name in MEASURES[task])
+    bits = f", {scores['bits_per_byte']:.3f} bits per byte" if "bits_per_byte" in scores else ""
+    return f"perplexity {scores['perplexity']:.2f}{bits}"
 
 
 @cli.command(cls=WithSettings, fields=sampling_fields)
 @click.argument("run_id", metavar="RUN")
 @click.argument("prompt", default="")
 @click.option("--stop", multiple=True, help="End before this text. May be given more than once.")
-@click.option(
-    "--layer",
-    multiple=True,
-    metavar="FILE.py:NAME",
-    help="Each part that the run was trained with, or its variant.",
-)
+@layer_flag
 @json_flag
 def generate(
-    run_id: str, prompt: str, stop: Sequence[str], layer: Sequence[str], as_json: bool, **sampling: Any
+    run_id: str, prompt: str, stop: Sequence[str], layer: list[Any], as_json: bool, **sampling: Any
 ) -> None:
     """Continue PROMPT with a stored run: its id, the start of its id, or its folder."""
-    from archlab.variant.registry import parts_in_file
-
-    run = archlab.load_run(run_id, layer=[part for reference in layer for part in parts_in_file(reference)])
+    run = archlab.load_run(run_id, layer=layer)
     text = run.generate(prompt, stop=stop, **given(sampling))
     show(as_json, {"id": run.id, "text": text}, text)
 
@@ -137,15 +137,10 @@ def generate(
 @cli.command()
 @click.argument("run_id", metavar="RUN")
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option(
-    "--layer", multiple=True, metavar="FILE.py:NAME", help="Each part that the run was trained with."
-)
-def export(run_id: str, folder: Path, layer: Sequence[str]) -> None:
+@layer_flag
+def export(run_id: str, folder: Path, layer: list[Any]) -> None:
     """Write a run's model into FOLDER, in a form that needs torch but not archlab."""
-    from archlab.variant.registry import parts_in_file
-
-    run = archlab.load_run(run_id, layer=[part for reference in layer for part in parts_in_file(reference)])
-    click.echo(f"wrote {run.export(folder)}")
+    click.echo(f"wrote {archlab.load_run(run_id, layer=layer).export(folder)}")
 
 
 @cli.command()

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, get_args
 
 import click
 
 from archlab.files import read_json
 
+_IN_A_FILE = "FILE.py:NAME"
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON for a script to read.")
 corpus_flag = click.option(
     "--corpus",
@@ -50,38 +51,56 @@ option_flag = click.option(
 )
 
 
+def _parts_in_files(context: click.Context, flag: click.Parameter, references: Sequence[str]) -> list[Any]:
+    from archlab.variant.registry import parts_in_file
+
+    return [part for reference in references for part in parts_in_file(reference)]
+
+
+layer_flag = click.option(
+    "--layer",
+    multiple=True,
+    metavar=_IN_A_FILE,
+    callback=_parts_in_files,
+    help="Each part that the run was trained with, or its variant.",
+)
+
+
 class WithSettings(click.Command):
-    """A command with a flag for each field of an Options class. pydantic does the parsing."""
+    """A command with a flag for each field of an Options class. pydantic does the parsing.
+
+    The flags are made on first use, since the fields need torch and `archlab --help` should not wait for it.
+    """
 
     def __init__(self, *args: Any, fields: Callable[[], dict[str, Any]], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._fields = fields
+        self._fields, self._has_flags = fields, False
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        if self._fields is not dict:
-            from archlab.model.slots import SLOTS
-
-            for name, field in (fields := self._fields()).items():
-                if name == "parts":  # a run's record of what the slots were given
-                    continue
-                flag = "--" + name.replace("_", "-")
-                choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
-                choices = [c for c in choices if c != "own"] + ["FILE.py:NAME"] * (name in SLOTS)
-                if name == "layers":
-                    option = click.Option([flag], type=read_json, metavar="JSON", help=field.description)
-                elif field.annotation is bool:
-                    option = click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=field.description)
-                else:
-                    option = click.Option(
-                        [flag], metavar="|".join(choices) or "VALUE", help=field.description
-                    )
-                self.params.append(option)
-            for name, slot in SLOTS.items() if "layers" in fields else ():
-                if name not in fields and (slot.in_network or "lr" in fields):
-                    flag, text = "--" + name.replace("_", "-"), f"Your own {name.replace('_', ' ')}."
-                    self.params.append(click.Option([flag], metavar="FILE.py:NAME", help=text))
-            self._fields = dict
+        if not self._has_flags:
+            self.params += _flags_for(self._fields())
+            self._has_flags = True
         return super().get_params(ctx)
+
+
+def _flags_for(fields: dict[str, Any]) -> Iterator[click.Option]:
+    from archlab.model.slots import SLOTS
+
+    for name, field in fields.items():
+        flag = name.replace("_", "-")
+        if name == "layers":
+            yield click.Option([f"--{flag}"], type=read_json, metavar="JSON", help=field.description)
+        elif field.annotation is bool:
+            yield click.Option([f"--{flag}/--no-{flag}"], default=None, help=field.description)
+        elif name != "parts":  # which is a run's record of what the slots were given
+            choices = [x for x in get_args(field.annotation) if isinstance(x, str) and x != "own"]
+            metavar = "|".join([*choices, _IN_A_FILE] if name in SLOTS else choices)
+            yield click.Option([f"--{flag}"], metavar=metavar or "VALUE", help=field.description)
+    builds, trains = "layers" in fields, "lr" in fields
+    for name, slot in SLOTS.items():
+        if builds and name not in fields and (slot.in_network or trains):
+            text = f"Your own {name.replace('_', ' ')}."
+            yield click.Option([f"--{name.replace('_', '-')}"], metavar=_IN_A_FILE, help=text)
 
 
 def run_fields(*without: str) -> dict[str, Any]:
@@ -103,6 +122,7 @@ def sampling_fields() -> dict[str, Any]:
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that the user set. The rest keep the defaults that they have in Python."""
     return {name: value for name, value in flags.items() if value is not None}
 
 

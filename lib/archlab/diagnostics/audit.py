@@ -95,19 +95,19 @@ def check_audit_length(length: int) -> None:
 
 def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> list[Finding]:
     ids = leaks.random_ids(vocab_size, length, stream(seed, "tokens"))
-    given = Probe(model, vocab_size, seed).warmed(ids)
+    untouched = Probe(model, vocab_size, seed).warmed(ids)
     # Both ways, because a gate that starts shut may open in one direction only.
-    shaken, opposite = (Probe(given.model, vocab_size, seed).perturb(direction) for direction in (1, -1))
-    probes = {"perturbed": shaken, "oppositely perturbed": opposite, "given": given}
+    shaken, opposite = (Probe(untouched.model, vocab_size, seed).perturb(direction) for direction in (1, -1))
+    probes = {"perturbed": shaken, "oppositely perturbed": opposite, "given": untouched}
     paths = [Path(), Path(training=True, gradients=True)]
     for path in paths:
-        if not given.logits(ids, path).isfinite().all():
+        if not untouched.logits(ids, path).isfinite().all():
             return [
                 ("finite", "fail", math.nan, f"the logits are not finite ({path}), so no more was checked")
             ]
     if not all(probe.logits(ids, path).isfinite().all() for probe in (shaken, opposite) for path in paths):
         return [("finite", "fail", math.nan, "the logits are not finite once the weights are perturbed")]
-    for probe, path in itertools.product((given, shaken), paths):
+    for probe, path in itertools.product((untouched, shaken), paths):
         if (noise := change(probe.logits(ids, path), probe.logits(ids, path))) > 1e-4:
             detail = (
                 f"the same input and seed give other logits ({path}), so a leak cannot be ruled out; "
@@ -116,12 +116,14 @@ def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> li
             )
             return [("repeatable", "fail", noise, detail)]
     others = [Path(gradients=True), Path(training=True), Path(fast=True), Path(True, True, fast=True)]
-    others += [Path(True, True, "bf16", fast=True)] if native_bf16(given.device) else []
-    unchecked = [path for path in others if not given.runs(ids, path)]
+    others += [Path(True, True, "bf16", fast=True)] if native_bf16(untouched.device) else []
+    unchecked = [path for path in others if not untouched.runs(ids, path)]
     paths += [path for path in others if path not in unchecked]
     # An odd, shorter length leaves a chunk part-filled, and may take another branch.
     short = (length * 2 // 3) | 1
-    lengths = [length] + [short] * (2 < short < length and given.runs(ids[:, :short], paths[0]))
+    lengths = [length]
+    if 2 < short < length and untouched.runs(ids[:, :short], paths[0]):
+        lengths.append(short)
     results = {
         "causal": leaks.future_leak(probes, paths, lengths),
         "batch": leaks.batch_leak(probes, paths, lengths),
@@ -133,7 +135,7 @@ def _run_checks(model: nn.Module, vocab_size: int, length: int, seed: int) -> li
     if unchecked:
         detail = f"the model raises an error in {'; '.join(map(str, unchecked))}, so that was not checked"
         findings.append(("code paths", "warn", len(unchecked), detail))
-    return [*findings, _initial_loss(given, ids), _attention(shaken, ids), *_learning(given, ids)]
+    return [*findings, _initial_loss(untouched, ids), _attention(shaken, ids), *_learning(untouched, ids)]
 
 
 def _cache(probe: Probe, length: int) -> list[Finding]:
@@ -160,12 +162,8 @@ def _initial_loss(probe: Probe, ids: Tensor) -> Finding:
     loss, uniform = float(_loss(logits, ids)), math.log(logits.shape[-1])
     detail = f"{loss:.2f} on random tokens, against ln V = {uniform:.2f}"
     if abs(loss - uniform) > _FAR_FROM_UNIFORM:
-        return (
-            "initial loss",
-            "warn",
-            loss,
-            f"{detail}: usual once trained, otherwise check the initialisation",
-        )
+        advice = "usual once trained, otherwise check the initialisation"
+        return "initial loss", "warn", loss, f"{detail}: {advice}"
     return "initial loss", "pass", loss, detail
 
 
@@ -178,8 +176,9 @@ def _attention(probe: Probe, ids: Tensor) -> Finding:
             output = output[0] if isinstance(output, tuple) else output
             if inputs and all(isinstance(t, Tensor) and t.is_floating_point() for t in (inputs[0], output)):
                 # Spread about the mean, so that an output bias does not count as a signal.
-                given, made = (t.flatten(0, -2).float().std(0).mean() for t in (inputs[0], output))
-                faint.extend([name] * bool(made < _NEGLIGIBLE * given))
+                taken, made = (t.flatten(0, -2).float().std(0).mean() for t in (inputs[0], output))
+                if made < _NEGLIGIBLE * taken:
+                    faint.append(name)
 
         return hook
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -23,7 +23,13 @@ from archlab.tasks.selection import make_task
 from archlab.training.scoring import Unchanged, score
 
 _SCORED, _SHOWN, _CONTEXT = 8192, 32, 8  # tokens: behind a loss, in a picture, and quoted before another
-Call = tuple[str, nn.Module, tuple[Any, ...], Tensor]  # a module's name, itself, its inputs and its output
+
+
+class Call(NamedTuple):
+    name: str
+    module: nn.Module
+    inputs: tuple[Any, ...]
+    output: Tensor
 
 
 def _first(output: Any) -> Any:
@@ -65,9 +71,9 @@ class Inside:
         """Every module's call that gave a tensor, in the order that they ended, and the loss."""
         calls: list[Call] = []
 
-        def note(name: str, module: nn.Module, given: Any, output: Any) -> None:
+        def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
             if name and isinstance(_first(output), Tensor):
-                calls.append((name, module, given, _first(output)))
+                calls.append(Call(name, module, inputs, _first(output)))
 
         ids, targets = self._example
         model = private_copy(self.model).requires_grad_()
@@ -82,7 +88,7 @@ class Inside:
         found: dict[str, Tensor] = {}
         for name, _, _, output in self._pass()[0]:
             again = sum(key.partition("#")[0] == name for key in found)
-            found[name + f"#{again + 1}" * bool(again)] = output.detach()
+            found[f"{name}#{again + 1}" if again else name] = output.detach()
         return found
 
     @property
@@ -103,7 +109,7 @@ class Inside:
         gradient at each input, as a share of its row.
         """
         calls = self._pass()[0]
-        kernels = [c for c in calls if c[0].endswith(".kernel") and len(c[2]) == 4]
+        kernels = [c for c in calls if c.name.endswith(".kernel") and len(c.inputs) == 4]
         mixers, maps = _outermost([*filter(_mixes, calls)]), []
         for call in calls:
             if any(call is kernel for kernel in kernels):
@@ -124,11 +130,11 @@ class Inside:
     def sizes(self) -> pd.DataFrame:
         """[layer, activation_rms, gradient_rms] of each block's output, and of the gradient there."""
         calls, loss = self._pass()
-        blocks = [c for c in calls if _is_block(c[1])]
+        blocks = [c for c in calls if _is_block(c.module)]
         if not blocks:  # a whole model of the user's: the members of its longest list of modules
             lists = [(len(x), name) for name, x in self.model.named_modules() if _is_list(x)]
-            blocks = [c for c in calls if c[0].rpartition(".")[0] == max(lists, default=(0, None))[1]]
-        outputs = [call[3] for call in _outermost(blocks)]
+            blocks = [c for c in calls if c.name.rpartition(".")[0] == max(lists, default=(0, None))[1]]
+        outputs = [call.output for call in _outermost(blocks)]
         if not outputs:
             raise ArchlabError("this model keeps no list of layers; `activations` has each module's output")
         gradients = torch.autograd.grad(loss, outputs, allow_unused=True, materialize_grads=True)
@@ -157,7 +163,7 @@ class Inside:
                 raise ArchlabError(f"{name} is {list(x.shape)}, not [B, H, T, Dh] with a head {brief(head)}")
             return x.index_fill(axis, torch.tensor(head), value)
 
-        def replaced(module: nn.Module, given: Any, output: Any) -> Any:
+        def replaced(module: nn.Module, inputs: Any, output: Any) -> Any:
             return filled(output, 1) if isinstance(output, Tensor) else (filled(output[0], 1), *output[1:])
 
         matches = [] if name is None else [x for x in self.names if x == name or fnmatchcase(x, name)]
@@ -174,7 +180,7 @@ class Inside:
 
 
 def _holds(outer: Call, inner: Call) -> bool:
-    return inner[0].startswith(f"{outer[0]}.")
+    return inner.name.startswith(f"{outer.name}.")
 
 
 def _outermost(calls: list[Call]) -> list[Call]:
@@ -191,10 +197,10 @@ def _is_block(module: nn.Module) -> bool:
 
 def _mixes(call: Call) -> bool:
     """Whether it may move information between the positions of a [B, T, D]."""
-    name, module, given, output = call
+    name, module, inputs, output = call
     ours = isinstance(module, PartModule) and module.part.slot in ("mixer", "block")
     named = re.search("att(entio)?n$", f"{name}\n{type(module).__name__}", re.I | re.M)
-    return bool(ours or named) and bool(given) and getattr(given[0], "shape", None) == output.shape
+    return bool(ours or named) and bool(inputs) and getattr(inputs[0], "shape", None) == output.shape
 
 
 def _by_query(output: Tensor, source: Tensor, measure: Callable[[Tensor], Tensor], pull: Tensor) -> Tensor:
@@ -209,7 +215,7 @@ def _weights(call: Call) -> Tensor:
     _, kernel, (q, k, v, mask), _ = call
     if hasattr(type(kernel), "weights"):
         return kernel.weights(q, k, mask)[0].detach()  # type: ignore[operator]
-    return _by_query(call[3], v, partial(torch.mean, dim=-1), torch.ones(1))
+    return _by_query(call.output, v, partial(torch.mean, dim=-1), torch.ones(1))
 
 
 def _reach(call: Call) -> Tensor:
