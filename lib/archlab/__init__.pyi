@@ -5,8 +5,8 @@ from .diagnostics.audit import audit as audit
 from .diagnostics.inside import Inside as Inside
 from .errors import ArchlabError as ArchlabError
 from .errors import ArchlabWarning as ArchlabWarning
-from .model.reusable import Attention as Attention
-from .model.reusable import FeedForward as FeedForward
+from .model.transformer import Attention as Attention
+from .model.transformer import FeedForward as FeedForward
 from .runs.parsers import annotate as annotate
 from .runs.parsers import score_parser as score_parser
 from .runs.parsers import train_parser as train_parser

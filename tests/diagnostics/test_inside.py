@@ -70,7 +70,7 @@ def test_a_mixer_and_a_whole_model_can_be_looked_into(text):
 
 def test_sizes_count_a_shared_block_at_each_depth(text):
     inside = archlab.Inside(run := archlab.train("tied", text, **TINY), "a dog")
-    ids, top = torch.as_tensor(run.tokenizer.encode("a dog")).long(), inside.activations["stack.block#2"]
+    ids, top = torch.as_tensor(run.tokenizer.encode("a dog")).long(), inside.activations["stack.own.block#2"]
     loss = F.cross_entropy(run.model.head(run.model.norm(top.requires_grad_()))[0, :-1], ids[1:])
     sizes = inside.sizes()
     assert sizes.layer.tolist() == [0, 1]

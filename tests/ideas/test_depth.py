@@ -43,14 +43,14 @@ def temporal_norm(offsets, e, x):
 @pytest.mark.parametrize("settings", [{}, {"gates": "mlp"}, {"time_constant": True}])
 def test_gates_folded_into_weights_equal_gates_on_activations(settings):
     model = model_of("time-indexed", norm="layer", **settings)
-    stack, block, x = model.stack, model.stack.block, model.embed(IDS)
+    stack, block, x = model.stack.own, model.stack.own.block, model.embed(IDS)
     for t in [1, 1, 1] if model.config.time_constant else [1 / 3, 2 / 3, 1]:
         e = time_embedding(torch.tensor([t], dtype=torch.float64), 1000)
         g1, g2, g3, g4 = stack.gates(e).values()
         x = x + g2 * block.attention(g1 * temporal_norm(stack.offsets[0], e, x), CAUSAL)
         hidden = block.feed_forward.up(g3 * temporal_norm(stack.offsets[1], e, x)).relu()
         x = x + block.feed_forward.out(g4 * hidden)
-    wanted, found = model.head(temporal_norm(model.norm.offsets, e, x)), model(IDS)
+    wanted, found = model.head(temporal_norm(model.norm.own.offsets, e, x)), model(IDS)
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), model.parameters()) for y in (found, wanted))
@@ -60,25 +60,25 @@ def test_gates_folded_into_weights_equal_gates_on_activations(settings):
 @pytest.mark.parametrize("steps", [3, 5])
 def test_the_ode_takes_euler_steps_with_parallel_branches(steps):
     model = model_of("neural-ode", norm="layer")
-    stack, x = model.stack, model.embed(IDS)
+    stack, x = model.stack.own, model.embed(IDS)
     for i in range(steps):
         e, block = (
             time_embedding(torch.tensor([(i + 1) / steps], dtype=torch.float64), 1000),
-            model_of("neural-ode", norm="layer").stack.block,
+            model_of("neural-ode", norm="layer").stack.own.block,
         )
         for offsets in stack.offsets[2:]:
             for name, part in offsets(e).items():
                 block.get_parameter(name).data += part[0]
         a, b = (temporal_norm(offsets, e, x) for offsets in stack.offsets[:2])
         x = x + (block.attention(a, CAUSAL) + block.feed_forward(b)) / steps
-    torch.testing.assert_close(dynamics.with_steps(model, steps).stack(model.embed(IDS), CAUSAL), x)
+    torch.testing.assert_close(dynamics.with_steps(model, steps).stack(model.embed(IDS)), x)
 
 
 def test_tied_is_a_stack_of_equal_blocks():
     tied, stacked = model_of("tied"), model_of("baseline")
     for block in stacked.stack.blocks:
-        block.load_state_dict(tied.stack.block.state_dict())
-    torch.testing.assert_close(tied.stack(tied.embed(IDS), CAUSAL), stacked.stack(tied.embed(IDS), CAUSAL))
+        block.load_state_dict(tied.stack.own.block.state_dict())
+    torch.testing.assert_close(tied.stack(tied.embed(IDS)), stacked.stack(tied.embed(IDS)))
 
 
 def recurrence(u, rate):
@@ -102,7 +102,7 @@ def test_the_scan_equals_its_recurrence_in_value_and_gradient(length, seed):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_state_space_layer_is_its_formula_and_stable_at_length_4096(bf16):
-    layer = model_of("baseline", feed_forward="ssm", ssm_states=8).stack.blocks[0].feed_forward
+    layer = model_of("baseline", feed_forward="ssm", ssm_states=8).stack.blocks[0].feed_forward.own
     layer.interval.data[:2], layer.decay.data[:2] = torch.tensor([-30.0, 30.0]), torch.tensor([-30.0, 30.0])
     x, interval = torch.randn(1, 4096, 16, generator=stream(0)).double(), F.softplus(layer.interval) + 1e-4
     with torch.no_grad():
@@ -145,12 +145,10 @@ def test_lyapunov_exponents_of_a_linear_system():
 
 def test_jacobians_and_spectra_equal_the_direct_ones():
     model = model_of("neural-ode")
-    weights, x = model.stack.schedule()[0], model.embed(IDS[:1]).detach()
-    whole = torch.autograd.functional.jacobian(
-        lambda x: 3 * (model.stack.step(weights, x, CAUSAL) - x)[0, -1], x
-    )
+    weights, x = model.stack.own.schedule()[0], model.embed(IDS[:1]).detach()
+    whole = torch.autograd.functional.jacobian(lambda x: 3 * (model.stack.own.step(weights, x) - x)[0, -1], x)
     torch.testing.assert_close(dynamics.token_jacobians(model, IDS[0])[0], whole[:, 0].transpose(0, 1))
-    at = {name: value[0].detach() for name, value in model.stack.weights_at(torch.tensor([0.5])).items()}
+    at = {name: value[0].detach() for name, value in model.stack.own.weights_at(torch.tensor([0.5])).items()}
     (q, k, v), out = (
         (part[8:] for part in at["attention.qkv.weight"].chunk(3)),
         at["attention.out.weight"][:, 8:],

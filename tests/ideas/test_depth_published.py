@@ -33,7 +33,7 @@ def test_the_gates_first_step_is_that_of_a_plain_linear_layer_under_adam(text):
     job = Job.read(settings.pop("variant"), str(text), settings)
     trainer = job.settled([hardware.describe_machine("cpu")]).trainer()
     trainer.step()
-    layer = trainer.model.stack.gates.g[0]
+    layer = trainer.model.stack.own.gates.g[0]
     with torch.no_grad():
         plain = layer(torch.eye(65)) - layer.bias  # its matrix, which started at 0
     assert plain.abs().max().item() == pytest.approx(3e-4, rel=0.01)  # Adam's first step is its rate

@@ -221,12 +221,12 @@ def test_features_are_redrawn_by_step_saved_and_left_alone_in_eval(text):
     seen = []
 
     def note(model, _):
-        seen.append(model.stack.blocks[0].attention.kernel.directions.clone())
+        seen.append(model.stack.blocks[0].attention.kernel.own.directions.clone())
 
     run = archlab.train("favor", text, redraw_every=5, eval_every=2, callbacks=[note], **TINY)
     assert [step for step in range(1, 12) if not torch.equal(seen[step], seen[step - 1])] == [5, 10]
     stored = archlab.load_run(run.id)
-    assert torch.equal(stored.model.stack.blocks[0].attention.kernel.directions, seen[-1])
+    assert torch.equal(stored.model.stack.blocks[0].attention.kernel.own.directions, seen[-1])
     assert stored.generate("the", 30) == run.generate("the", 30, cache=False)
 
 

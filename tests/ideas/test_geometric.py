@@ -190,7 +190,7 @@ def test_no_tensor_has_a_head_width_for_each_pair(kappa):
 
 
 def curvatures(model):
-    return torch.stack([block.attention.kernel.curvature for block in model.stack.blocks]).detach()
+    return torch.stack([block.attention.kernel.own.curvature for block in model.stack.blocks]).detach()
 
 
 @pytest.mark.parametrize(

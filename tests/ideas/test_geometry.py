@@ -35,7 +35,7 @@ def test_edits_equal_editing_by_hand_and_leave_the_model_alone():
     model, twin = (shaken(archlab.build("geometric", vocab_size=20, **SMALL)) for _ in "ab")
     table = curvature_edits(model, IDS, IDS.flip(1)).set_index(["edit", "layer", "head"]).sort_index()
     assert same_weights(model, twin) and len(table) == 10
-    twin.stack.blocks[1].attention.kernel.rho.data[0] *= -1
+    twin.stack.blocks[1].attention.kernel.own.rho.data[0] *= -1
     change = twin.loss(IDS, IDS.flip(1)) - model.loss(IDS, IDS.flip(1))
     assert abs(change) > 1e-4 and table.loss_change["flipped", 1, 0] == pytest.approx(change.item(), abs=1e-5)
 

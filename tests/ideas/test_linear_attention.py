@@ -64,7 +64,7 @@ def test_segments_steps_and_padding_all_give_the_one_pass(kind, taps, monkeypatc
     kernel, (q, k, v) = shaken(kind(2, 6, taps)).double(), drawn(2, 45)
     whole, state, pieces, sizes = kernel(q, k, v, CAUSAL), {}, [], set()
     for parts in zip(*(x.split([30, *[1] * 15], 2) for x in (q, k, v)), strict=True):
-        pieces.append(kernel.step(*parts, CAUSAL, state))
+        pieces.append(kernel.forward_cached(*parts, CAUSAL, state))
         sizes.add(sum(x.numel() for x in state.values()))
     torch.testing.assert_close(torch.cat(pieces, 2), whole)
     assert len(sizes) == 1

@@ -166,7 +166,7 @@ def test_halted_tokens_cost_no_products_and_a_model_stays_causal(settings):
     ids = torch.randint(20, (2, 16), generator=stream(0))
     with FlopCounterMode(display=False) as counter:
         logits = model(ids)
-    steps = model.stack.refinement.steps
+    steps = model.passes.own.steps
     assert steps.min() == 1 and steps.max() == 3
     used = sum(sum(ops.values()) for name, ops in counter.get_flop_counts().items() if name.endswith(".qkv"))
     assert used == steps.sum() * 2 * (2 * 16 * 48)
@@ -198,10 +198,10 @@ def test_entropies_of_uniform_choices():
 
 
 def test_refinement_learns_from_its_rezero_start(text):
-    assert archlab.build("poh-refine", vocab_size=9, **SMALL).stack.refinement.alpha == 0
+    assert archlab.build("poh-refine", vocab_size=9, **SMALL).passes.own.alpha == 0
     run = archlab.train("poh-refine", text, diagnostics_every=10, **TINY | {"steps": 30})
-    assert abs(run.model.stack.refinement.alpha.item()) > 0.05
-    assert run.history.alpha.iloc[-1] == run.model.stack.refinement.alpha.item()
+    assert abs(run.model.passes.own.alpha.item()) > 0.05
+    assert run.history.alpha.iloc[-1] == run.model.passes.own.alpha.item()
     maps = routing_maps(run.model, torch.arange(5), routing="topk", route_topk=1, inner_iters=4)
     assert maps.shape == (4, 2, 5, 2) and set(maps.unique().tolist()) == {0, 1}
 
@@ -270,6 +270,4 @@ def test_it_behaves_like_other_modules():
 
 def test_flops_count_every_pass():
     few, many = (archlab.build("poh-full", vocab_size=9, inner_iters=n, **SMALL) for n in (4, 8))
-    assert (
-        flops_per_token(many, 16) > 1.9 * flops_per_token(few, 16) and many.stack.refinement.threshold == 0.99
-    )
+    assert flops_per_token(many, 16) > 1.9 * flops_per_token(few, 16) and many.passes.own.threshold == 0.99

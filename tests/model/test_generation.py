@@ -7,7 +7,6 @@ from torch import nn
 import archlab
 from archlab.data.tokenizers import BpeTokenizer, ByteTokenizer, CharTokenizer
 from archlab.model.generation import Sampling, continue_text, next_token_odds, sample
-from archlab.model.transformer import SoftmaxKernel
 from helpers import SMALL, shaken
 from null_ideas import NULL
 
@@ -60,15 +59,6 @@ def test_cached_equals_uncached_equals_a_naive_loop_past_the_context(settings, p
     for _ in range(30):
         ids.append(int(model.eval()(torch.tensor([ids[-16:]]))[0, -1].argmax()))
     assert list(sample(model, prompt, Sampling(max_new_tokens=30, temperature=0))) == ids[len(prompt) :]
-
-
-def test_the_cache_feeds_one_token_and_a_kernel_without_one_recomputes(monkeypatch):
-    model, fed = shaken(archlab.build(vocab_size=20, **SMALL)), []
-    model.embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape[1]))
-    with_cache = list(sample(model, [1, 2, 3], Sampling(max_new_tokens=3)))
-    monkeypatch.delattr(SoftmaxKernel, "step")
-    assert list(sample(model, [1, 2, 3], Sampling(max_new_tokens=3))) == with_cache
-    assert fed == [3, 1, 1, 3, 4, 5]
 
 
 def test_stop_strings_cut_the_continuation_and_ignore_the_prompt():

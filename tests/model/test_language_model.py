@@ -11,8 +11,7 @@ from archlab.diagnostics.measures import attention_maps, breakdown
 from archlab.model.config import ModelConfig
 from archlab.model.cost import count_parameters, flops_per_token
 from archlab.model.forward_pass import Mask
-from archlab.model.positions import Rotary, sinusoids
-from archlab.model.transformer import Attention, Block, SoftmaxKernel
+from archlab.model.transformer import Block, Rotary, SoftmaxKernel, sinusoids
 from helpers import SMALL, same_weights, shaken
 
 
@@ -46,17 +45,6 @@ def test_block_equals_torchs_encoder_layer(position, activation):
     custom = (torch.rand(9, 9) < 0.3).index_fill(1, torch.tensor(0), False)
     expected = theirs(x, custom | torch.ones(9, 9, dtype=torch.bool).triu(1), padding)
     torch.testing.assert_close(block(x, Mask(True, padding, custom)), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_cross_attention_equals_torchs():
-    ours, theirs = shaken(Attention(ModelConfig(**SMALL))), nn.MultiheadAttention(16, 2, batch_first=True)
-    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.parameters(), strict=True)))
-    x, context = torch.randn(2, 5, 16), torch.randn(2, 8, 16)
-    padding = torch.arange(8) >= torch.tensor([[8], [3]])
-    expected = theirs(x, context, context, padding)[0]
-    torch.testing.assert_close(
-        ours(x, Mask(padding=padding), context=context), expected, atol=1e-5, rtol=1e-4
-    )
 
 
 def test_whole_model_equals_transformers_gpt2():

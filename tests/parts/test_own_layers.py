@@ -38,9 +38,9 @@ def test_a_plain_mixer_starts_as_its_twin(layer, settings):
     archlab.register("mine", mixer=layer)
     models = [build(name, init_std=0.3, **settings) for name in ("mine", "mixer-twin")]
     for model in models if "halting" in settings else ():
-        model.stack.refinement.halt_weight.data.copy_(torch.linspace(-2, 2, 16))
+        model.passes.own.halt_weight.data.copy_(torch.linspace(-2, 2, 16))
     torch.testing.assert_close(models[0](IDS), models[1](IDS), atol=1e-4, rtol=1e-4)
-    assert "halting" not in settings or len(models[0].stack.refinement.steps.unique()) > 1
+    assert "halting" not in settings or len(models[0].passes.own.steps.unique()) > 1
 
 
 def test_a_layers_own_start_is_kept():

@@ -113,7 +113,11 @@ def test_layers_repeat_over_the_depth_and_each_has_its_own_instance():
     entries = [{"mixer": null_ideas.Mixer}, {"attention": "favor", "positions": "none"}, {}]
     blocks = build(layers=entries, n_layers=5, positions=null_ideas.Rotary).stack.blocks
     kinds = [
-        type(getattr(block.attention, "own", None) or block.attention.kernel).__name__ for block in blocks
+        type(
+            getattr(block.attention, "own", None)
+            or getattr(block.attention.kernel, "own", block.attention.kernel)
+        ).__name__
+        for block in blocks
     ]
     assert kinds == ["Mixer", "FavorKernel", "SoftmaxKernel", "Mixer", "FavorKernel"]
     assert blocks[1].attention.positions is None
@@ -362,14 +366,12 @@ def test_copies_of_a_layer_start_by_the_same_rule():
     assert not torch.equal(first.weight, second.weight)
 
 
-def test_a_kernel_stored_before_it_could_ask_for_anything_is_given_nothing():
-    class Old(null_ideas.Plain):
+def test_a_kernels_mask_may_have_the_name_of_something_that_it_could_ask_for():
+    class Renamed(null_ideas.Plain):
         def forward(me, q, k, v, bias, shared=None):
-            me.got = shared
+            me.got = bias.dtype, shared
             return super().forward(q, k, v, bias)
 
-    model = build(kernel=Old, mixer=None)
-    stored = model.config.model_copy(update={"layer": model.config.own("kernel"), "parts": None})
-    for each, wanted in ((model, {}), (type(model)(stored, 20), None)):
-        each(IDS)
-        assert each.stack.blocks[0].attention.kernel.own.got == wanted
+    model = build(kernel=Renamed)
+    model(IDS)
+    assert model.stack.blocks[0].attention.kernel.own.got == (torch.bool, {})

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -111,6 +112,14 @@ class Growing:
         return self.weight * model.embedding.weight.square().sum()
 
 
+class Annealed:
+    t = 0
+
+    def __call__(self, logits, targets):
+        self.t += 1
+        return NULL["loss"](logits / (1 + 1 / self.t), targets)
+
+
 @pytest.mark.parametrize(
     "how",
     [
@@ -119,6 +128,7 @@ class Growing:
         {"optimizer": Slowing},
         {"optimizer": MuonAndAdamW},
         {"penalty": Growing},
+        {"penalty": Growing(), "loss": Annealed()},
         {slot: NULL[slot] for slot in ("block", "loss", "positions")},
         {"model": NULL["model"]},
     ],
@@ -155,38 +165,58 @@ def test_measuring_leaves_a_view_of_a_weight_in_place(text):
     assert plain.history.loss.tolist() == watched.history.loss.tolist()
 
 
-def test_state_that_cannot_be_saved_is_named_and_its_run_starts_again(text, monkeypatch, tmp_path):
-    class Ticking(Plain):
-        def __init__(self, n_heads, head_dim):
-            super().__init__(n_heads, head_dim)
-            self.clock = itertools.count()
+class Ticking(Plain):
+    def __init__(self, n_heads, head_dim):
+        super().__init__(n_heads, head_dim)
+        self.clock = itertools.count()
 
-        def forward(self, q, k, v, mask):
-            return super().forward(q, k, v, mask) * (1 + next(self.clock) / 4)
+    def forward(self, q, k, v, mask):
+        return super().forward(q, k, v, mask) * (1 + next(self.clock) / 4)
 
-    with pytest.warns(archlab.ArchlabWarning, match="starts again.*cannot be saved"):
-        assert straight_and_resumed(text, monkeypatch, tmp_path, kernel=Ticking)[1] == 1
+
+class CountsInItsClass(Plain):
+    """The count has no effect until long after any trial."""
+
+    t = 0
+
+    def forward(self, q, k, v, mask):
+        type(self).t += 1
+        return super().forward(q, k, v, mask) * (1 + (self.t > 1000))
+
+
+class MakesAHelper(torch.optim.SGD):
+    def step(self):
+        self.helper = getattr(self, "helper", None) or SimpleNamespace(t=0)
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("how", "where"),
+    [
+        ({"kernel": Ticking}, "Ticking keeps state in `self.clock`"),
+        ({"kernel": CountsInItsClass}, "CountsInItsClass keeps state in a global, a closure or a class"),
+        ({"optimizer": MakesAHelper}, "MakesAHelper keeps state in `self.helper`"),
+    ],
+    ids=["iterator", "class attribute", "new object"],
+)
+def test_state_that_cannot_be_saved_is_refused_before_training(how, where, text):
+    steps = []
+    with pytest.raises(archlab.ArchlabError, match=f"{where}.*cannot be saved; keep numbers"):
+        archlab.train("baseline", text, callbacks=[lambda _, row: steps.append(row)], **EXACT, **how)
+    assert not steps
+
+
+def test_the_audit_names_an_iterator_as_the_reason_that_a_model_does_not_repeat():
     report = archlab.audit(archlab.build("baseline", vocab_size=9, kernel=Ticking, **SMALL))
     assert report.findings.check.tolist() == ["repeatable"] and "an iterator" in repr(report)
 
 
-def test_something_made_during_training_that_cannot_be_put_back_is_noticed(text, monkeypatch, tmp_path):
-    with pytest.warns(archlab.ArchlabWarning) as caught:
-        run, first_step = straight_and_resumed(text, monkeypatch, tmp_path, kernel=Switching)
-        with pytest.raises(archlab.ArchlabError, match="cannot be scored again, since Switching"):
-            run.evaluate("test")
-    assert first_step == 1
-    assert all(any(words in str(x.message) for x in caught) for words in ("starts again", "could not save"))
+def test_something_made_late_in_training_that_cannot_be_saved_gets_no_score(text):
+    with pytest.raises(archlab.ArchlabError, match=r"Switching keeps state in `self\.squash`"):
+        archlab.train("baseline", text, kernel=Switching, **EXACT)
 
 
 def test_an_object_of_the_users_is_never_trained_in_place(text):
-    class Annealed:
-        t = 0
-
-        def __call__(self, logits, targets):
-            self.t += 1
-            return NULL["loss"](logits / (1 + 1 / self.t), targets)
-
     net, loss = NULL["model"](22, 16, 2, 1, 8), Annealed()
     before = net.table.weight.clone()
     first, second = (

@@ -16,8 +16,8 @@ from archlab.diagnostics import leaks
 from archlab.errors import ArchlabError
 from archlab.leaks.probe import Path, Probe, altered, change
 from archlab.model.generation import AGREES, cache_gap
-from archlab.model.parts import UserLoss, user_parts
-from archlab.model.transformer import LanguageModel, UserModel, auxiliary_losses
+from archlab.model.parts import LossPart, auxiliary_losses, user_parts
+from archlab.model.transformer import LanguageModel, UserModel
 from archlab.options import Options
 from archlab.seeding import stream
 from archlab.training.hardware import native_bf16, within_memory
@@ -213,7 +213,7 @@ def _learning(probe: Probe, ids: Tensor) -> list[Finding]:
         with auxiliary_losses(probe.model) as extras:
             loss = _loss(probe.logits(ids, Path(training=True, gradients=True)), ids)
             if isinstance(
-                getattr(probe.model, "objective", None), UserLoss
+                getattr(probe.model, "objective", None), LossPart
             ):  # which may have weights of its own
                 probe.model.loss(ids.to(probe.device), ids.roll(-1, 1).to(probe.device))  # type: ignore[operator]
         loss = sum(extras, loss)

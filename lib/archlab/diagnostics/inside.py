@@ -213,6 +213,8 @@ def _by_query(output: Tensor, source: Tensor, measure: Callable[[Tensor], Tensor
 def _weights(call: Call) -> Tensor:
     """[H, T, S]. The gradient gives exactly the weights of any kernel whose output is a weighted sum of v."""
     _, kernel, (q, k, v, mask), _ = call
+    if isinstance(kernel, PartModule) and kernel.raw_inputs:
+        kernel = kernel.own
     if hasattr(type(kernel), "weights"):
         return kernel.weights(q, k, mask)[0].detach()  # type: ignore[operator]
     return _by_query(call.output, v, partial(torch.mean, dim=-1), torch.ones(1))

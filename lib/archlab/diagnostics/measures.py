@@ -14,7 +14,7 @@ from torch import Tensor
 from archlab.errors import ArchlabError, unknown
 from archlab.model.config import KERNEL_SETTINGS, ModelConfig
 from archlab.model.cost import flops_by_module
-from archlab.model.transformer import Attention, LanguageModel, make_kernel
+from archlab.model.transformer import Attention, LanguageModel
 from archlab.model.watch import kernel_calls
 from archlab.runs.run import Run
 from archlab.tasks.generated import RecallTask
@@ -40,11 +40,13 @@ def breakdown(model: LanguageModel, seq_len: int | None = None) -> pd.DataFrame:
     """DataFrame[part, parameters, flops_per_token] of a forward pass. A tied weight counts once."""
 
     def part(module: str) -> str:
-        return next((label for end, label in _PARTS.items() if module.endswith(end)), "other")
+        return next(
+            (label for end, label in _PARTS.items() if module.replace(".own.", ".").endswith(end)), "other"
+        )
 
     totals = {label: [0, 0] for label in _PARTS.values()}
     for name, weight in model.named_parameters():
-        totals.setdefault(part(name.rpartition(".")[0]), [0, 0])[0] += weight.numel()
+        totals.setdefault(part(name.replace(".own.", ".").rpartition(".")[0]), [0, 0])[0] += weight.numel()
     for name, flops in flops_by_module(model, seq_len or model.config.max_seq_len).items():
         if part(name) != "other":
             totals[part(name)][1] += round(flops)
@@ -68,7 +70,7 @@ def with_kernel(model: LanguageModel, seed: int = 0, **settings: Any) -> Languag
     changed = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     changed.config = config
     for layer in (layer for layer in changed.modules() if isinstance(layer, Attention)):
-        layer.kernel, layer.qk_bound = make_kernel(config).to(layer.qkv.weight.device), config.qk_bound
+        layer.swap_kernel(config)
     changed.redraw(seed, 0)
     return changed.eval()
 

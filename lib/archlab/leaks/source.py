@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from archlab.leaks.probe import Path, Probe, change
 from archlab.model.blame import Line, fault, is_users
-from archlab.model.parts import PartModule, UserPositions, user_parts
+from archlab.model.parts import PartModule, PositionsPart, user_parts
 
 _ROUNDING = 1e-5
-_CALLS = PartModule.call.__code__, UserPositions.forward.__code__
+_CALLS = PartModule.call.__code__, PositionsPart.forward.__code__
 
 
 @dataclass(eq=False)
@@ -54,10 +54,10 @@ class _Tape(TorchFunctionMode):
 
 
 def _caller() -> tuple[PartModule | None, Line | None]:
-    """The innermost part that is running, and the user's line inside it."""
+    """The innermost of the user's parts that is running, and the user's line inside it."""
     line = None
     for frame, number in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code in _CALLS and (part := frame.f_locals["self"]):
+        if frame.f_code in _CALLS and (part := frame.f_locals["self"]).by_user:
             return part, line
         line = line or (Line(frame.f_code, number) if is_users(frame) else None)
     return None, None

@@ -83,6 +83,11 @@ class BaseConfig(Options):
     def ff_width(self) -> int:
         return self.d_ff or 4 * self.d_model
 
+    @property
+    def built_in_positions(self) -> str:
+        """`positions`, unless a user's take their place."""
+        return "none" if self.own("positions") else self.positions
+
     def own(self, slot: str) -> Part | None:
         """The user's part that fills a slot, `layers` apart."""
         return next((part for part in self.parts if part.slot == slot and part.layer is None), None)
@@ -118,7 +123,7 @@ class BaseConfig(Options):
     def _heads_fit(self) -> Self:
         if self.d_model % self.n_heads:
             raise ValueError(f"d_model={self.d_model} is not divisible by n_heads={self.n_heads}")
-        if self.positions == "rotary" and self.head_dim % 2 and not self.own("positions"):
+        if self.built_in_positions == "rotary" and self.head_dim % 2:
             raise ValueError(
                 f"rotary positions turn pairs of features, so d_model / n_heads must be even, "
                 f"not {self.head_dim}"
@@ -164,7 +169,7 @@ class BaseConfig(Options):
                 raise ValueError(
                     f"{part.name} cannot be told to read ahead; give its forward a `mask` argument"
                 )
-        unfit = {"rotary positions": self.positions == "rotary" and not self.own("positions")}
+        unfit = {"rotary positions": self.built_in_positions == "rotary"}
         unfit |= {"qk_norm": self.qk_norm, "qk_bound": bool(self.qk_bound)}
         if whole and not whole.positioned and any(unfit.values()) and not info.context:
             raise ValueError(

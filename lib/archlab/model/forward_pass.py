@@ -25,6 +25,7 @@ class Mask:
     padding: Tensor | None = None  # [B, S]
     custom: Tensor | None = None  # broadcasts against [B, H, T, S]
     bias: Tensor | None = None  # added to the scores, by a kernel that `takes_bias`
+    subset: "TokenSubset | None" = None  # if only some tokens take part in this run of the stack
 
     def __post_init__(self) -> None:
         for part in (self.padding, self.custom):
@@ -74,6 +75,14 @@ class Cache:
         self._taken += 1
         return self._slots[self._taken - 1]
 
+    def with_earlier(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The new keys and values [B, H, T, Dh] -> all of this layer's so far."""
+        state = self.slot()
+        if state:
+            k, v = torch.cat([state["k"], k], -2), torch.cat([state["v"], v], -2)
+        state.update(k=k, v=v)
+        return k, v
+
     def advance(self, n_tokens: int) -> None:
         """End one pass through the model."""
         self.length += n_tokens
@@ -86,8 +95,8 @@ class TokenSubset:
     A token that has dropped out is still attended to, through the keys and values of its last pass.
     """
 
-    def __init__(self, batch: int, length: int, cache: Cache | None) -> None:
-        self.shape, self.cache = (batch, length), cache
+    def __init__(self, batch: int, length: int) -> None:
+        self.shape = batch, length
         self.rows: Tensor | None = None  # among the B·T tokens; None on the first pass, when all take part
         self._held = Cache()
 
@@ -107,13 +116,8 @@ class TokenSubset:
         return (flat if self.rows is None else flat.index_select(0, self.rows))[None]
 
 
-def unwrap(cache: Cache | TokenSubset | None) -> tuple[TokenSubset | None, Cache | None]:
-    """A layer's `cache` argument may also say which tokens take part."""
-    return (cache, cache.cache) if isinstance(cache, TokenSubset) else (None, cache)
-
-
 class ForwardPass:
-    """The pass that is under way. A copy of a model starts with an empty one."""
+    """The pass that is under way, which all layers of a model hold. A copy starts with an empty one."""
 
     def __init__(self) -> None:
         self.begin(Mask(causal=True))
@@ -130,6 +134,22 @@ class ForwardPass:
         self.mask, self.cache = mask, cache
         self.dense_mask: Tensor | None = None  # the same, as it was last handed to a part
         self.shared: dict[Any, Any] = {}
+        self.first_node = 0 if torch.compiler.is_compiling() else torch.autograd._get_sequence_nr()
+
+    @contextmanager
+    def using(self, mask: Mask | None) -> Iterator[None]:
+        """Give the layers that are called inside another mask, if there is one."""
+        before, self.mask = self.mask, mask or self.mask
+        try:
+            yield
+        finally:
+            self.mask = before
+
+    def as_mask(self, mask: Mask | Tensor | None) -> Mask:
+        """What a layer's `mask` argument stands for. None is the mask of this pass."""
+        if mask is None or mask is self.dense_mask:  # a kernel is faster with the pieces
+            return self.mask
+        return mask if isinstance(mask, Mask) else Mask(custom=mask)
 
     def end(self, length: int) -> None:
         if self.cache:
@@ -137,12 +157,7 @@ class ForwardPass:
         self.cache = None
 
 
-def with_earlier(k: Tensor, v: Tensor, state: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """All the keys and values so far, which `state` then holds."""
-    if state:
-        k, v = torch.cat([state["k"], k], -2), torch.cat([state["v"], v], -2)
-    state.update(k=k, v=v)
-    return k, v
+# The rest is for gradient checkpointing, under which torch runs a stretch of the pass again during backward.
 
 
 def checkpoint_region() -> Any:
@@ -160,7 +175,7 @@ def keep_with_graph(mask: Mask, x: Tensor) -> None:
     """A reentrant checkpoint leaves nothing else by which to tell that its pass may still be repeated."""
     node: Any = None if torch.compiler.is_compiling() else x.grad_fn
     if node:
-        node.metadata["mask"] = mask
+        node.metadata[id(mask)] = mask
 
 
 def _copied(shared: dict[Any, Any]) -> dict[Any, Any]:
@@ -206,7 +221,8 @@ class Replay:
             return
         reentrant = is_reentrant()
         if holder := now.mask if reentrant else checkpoint_region():  # the record goes when this does
-            began = torch.autograd._get_sequence_nr() - reentrant  # that kind makes its one node first
+            # That kind has made its one node already, some time since the pass began.
+            began = now.first_node if reentrant else torch.autograd._get_sequence_nr()
             region = self._regions.setdefault(holder, _Region(began))
             region.calls.append((replace(now.mask), _copied(now.shared)))
         yield

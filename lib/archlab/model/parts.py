@@ -1,61 +1,49 @@
-"""Building a part for a slot, and calling it."""
+"""Building a part for a slot, and calling it. A built-in idea's parts and a user's go the same way.
+
+`fill(slot)` finds the part and returns it inside a `PartModule`, which gives it what it asks for, checks
+what comes back, gathers its auxiliary loss, and saves its attributes with its weights.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.model import state as attributes
-from archlab.model.base_config import BaseConfig
+from archlab.model import state
+from archlab.model.base_config import BaseConfig, Part
 from archlab.model.blame import PartError, blamed, fault, line_of
-from archlab.model.code import load
-from archlab.model.forward_pass import Cache, ForwardPass, Mask, TokenSubset, unwrap, with_earlier
-from archlab.model.positions import Rotary
-from archlab.model.slots import NETWORK_SLOTS, SLOTS, asked, construct, underlying
-from archlab.model.start import UsualStart, deal, matrices
+from archlab.model.forward_pass import ForwardPass, Mask, Replay, keep_with_graph
+from archlab.model.slots import SLOTS, asked, attributes_of, construct, name_of, underlying
+from archlab.model.start import Traced, UsualStart, deal, matrices
 from archlab.plugins import provided
 from archlab.seeding import seeded
 
-Place = tuple[str, int, int]  # a slot, a layer, and which of that layer's parts in that slot
-
-
-@dataclass
-class Traced:
-    """What a throwaway copy of a model showed of the user's parts. Modules are named from the part down."""
-
-    changes_code: bool = False  # building it changes a class or a global
-    lazy_inputs: dict[Place, dict[str, tuple[Any, dict[str, Any]]]] = field(default_factory=dict)
-    outputs: dict[Place, set[str]] = field(default_factory=dict)  # the output projections
-    heads: set[str] = field(default_factory=set)  # of a whole model, the layers that give its logits
-    loud: set[Place] = field(default_factory=set)  # branches whose output does not start at 0 all the same
+ATTRIBUTES = "attributes"  # in a state_dict, only where some have changed since the part was built
 
 
 @dataclass(frozen=True)
 class Build:
-    """Where a part is being built."""
+    """The model that is being built, as one of its layers sees it."""
 
     config: BaseConfig
-    code: dict[str, Any]  # the user's classes and functions, loaded once for the whole model
+    code: dict[str, Any]  # the user's classes and functions by fingerprint, loaded once for the whole model
+    rotary: Callable[[int, int, float], nn.Module]  # makes the rotation that a part may ask for
+    forward_pass: ForwardPass = field(default_factory=ForwardPass)
     vocab_size: int = 0
     seed: int = 0
     traced: Traced = field(default_factory=Traced)
-    forward_pass: ForwardPass = field(default_factory=ForwardPass)
-    built: Counter[tuple[str, int]] = field(default_factory=Counter)
     layer_index: int = 0
     common: Any = None  # what the `common` slot built
-
-    def next_place(self, slot: str) -> Place:
-        self.built[slot, self.layer_index] += 1
-        return slot, self.layer_index, self.built[slot, self.layer_index] - 1
+    counts: Counter[tuple[str, int]] = field(default_factory=Counter)  # parts so far, by slot and layer
 
 
+# In a context variable, so that `archlab.Attention(d_model, n_heads)` finds it from inside a user's class.
 _build: ContextVar[Build | None] = ContextVar("build", default=None)
 
 
@@ -63,80 +51,115 @@ def current_build() -> Build | None:
     return _build.get()
 
 
-def build_for(config: BaseConfig) -> Build:
-    """The current one, or a new one for a layer that is built outside any model."""
-    return _build.get() or Build(config, load(config.user_parts(*NETWORK_SLOTS)))
-
-
 @contextmanager
-def building(build: Build, **changes: Any) -> Iterator[None]:
-    token = _build.set(replace(build, **changes))
+def building(build: Build) -> Iterator[Build]:
+    token = _build.set(build)
     try:
-        yield
+        yield build
     finally:
         _build.reset(token)
 
 
-_ATTRIBUTES = "attributes"  # in a state_dict, only where some have changed since the part was built
+def fill(slot: str, **arguments: Any) -> Any:
+    """The user's part for a slot of the current build, or else an idea's, or else None."""
+    build = _build.get()
+    assert build is not None
+    if part := build.config.own(slot):
+        factory = build.code[part.code]
+    elif found := provided(slot, build.config):
+        factory = found[0]
+        part = Part(slot=slot, name=name_of(factory), code="", options={}, masked=False)
+    else:
+        return None
+    return _HOLDERS.get(slot, PartModule)(part, factory, build, **arguments)
 
 
-class Enclosed(nn.Module):
-    """A module that looks after itself, even where a user's part holds it."""
+def fill_positions(*methods: str) -> Any:
+    """As `fill`, but None if the class of the user's positions has none of these methods."""
+    build = _build.get()
+    assert build is not None
+    if not (part := build.config.own("positions")):
+        return None
+    kind = underlying(build.code[part.code])
+    lacking = isinstance(kind, type) and not any(hasattr(kind, method) for method in methods)
+    return None if lacking else fill("positions")
 
 
-class PartModule(Enclosed):
-    """Holds the user's object as `own`. A subclass for each slot fits it into the model."""
+class PartModule(nn.Module):
+    """Holds a part as `own`. As it is, it maps x to x's shape. The subclasses serve slots of other forms."""
 
-    _here: Tensor
-
-    def __init__(self, slot: str, config: BaseConfig, **more: Any) -> None:
+    def __init__(self, part: Part, factory: Any, build: Build, **arguments: Any) -> None:
         super().__init__()
-        build, part = build_for(config), config.own(slot)
-        assert part is not None
-        self.part, self.config, self.place = part, config, build.next_place(slot)
-        self.forward_pass, self.vocab_size = build.forward_pass, build.vocab_size
-        self.auxiliary_loss: Tensor | None = None
+        self.part, self.config, self.vocab_size = part, build.config, build.vocab_size
+        self.by_user = bool(part.code)  # an idea's part has no fingerprint: a run's id covers its source
+        self.place = part.slot, build.layer_index, build.counts[part.slot, build.layer_index]
+        build.counts[part.slot, build.layer_index] += 1
+        self.forward_pass, self._replay = build.forward_pass, Replay(build.forward_pass)
+        self._here = torch.empty(0)  # moves with the model, and so tells its device
         self.calls = 0
+        self.auxiliary_loss: Tensor | None = None
         self.inert_loss = False  # whether its last call left an auxiliary loss that has no gradient
-        self._counted: list[dict[str, Any]] = []  # the places in which its last call left such losses
-        self.lost_state = False  # whether the weights last loaded came with state that could not be put back
-        self.register_buffer("_here", torch.empty(0), persistent=False)  # it moves with the model
-        more |= {"vocab_size": build.vocab_size, "layer_index": build.layer_index, "common": build.common}
+        self._loss_holders: list[dict[str, Any]] = []  # where its last call left auxiliary losses
+
+        arguments |= {
+            "vocab_size": build.vocab_size,
+            "layer_index": build.layer_index,
+            "common": build.common,
+        }
         # Its draws leave the rest of the model as its twin's starts.
         with seeded(build.seed, "part", *self.place, libraries=True):
-            code = build.code[part.code]
-            with building(build, config=config), self.blamed("cannot be built", code, "__init__"):
-                with UsualStart() as usual:
-                    self.own: Any = construct(code, slot, config, part.options, **more)
-                    for name, given in build.traced.lazy_inputs.get(self.place, {}).items():
-                        (lazy := self.own.get_submodule(name))._infer_parameters(lazy, *given)
-                if SLOTS[slot].built is not None and not isinstance(self.own, nn.Module):
+            with self.blamed("cannot be built", factory, "__init__"), UsualStart() as usual:
+                self.own: Any = construct(factory, part.slot, self.config, part.options, **arguments)
+                for name, inputs in build.traced.lazy_inputs.get(self.place, {}).items():
+                    lazy = self.own.get_submodule(name)
+                    lazy._infer_parameters(lazy, *inputs)
+                if SLOTS[part.slot].built is not None and not isinstance(self.own, nn.Module):
                     raise TypeError(f"it should give an nn.Module, not a {type(self.own).__name__}")
-            self._start(usual, build.traced.outputs.get(self.place, set()))
-        self.asks = asked(getattr(self.own, "forward", self.own), slot)
+            # An idea names its output projection as the baseline does, and so needs no tracing.
+            self._start(usual, build.traced.outputs.get(self.place, set()) if self.by_user else {"out"})
+        self.as_built = self.attributes()
+
+        self.asks = asked(getattr(self.own, "forward", self.own), part.slot)
         self.keeps_cache = callable(getattr(self.own, "forward_cached", None))
-        self._as_built = attributes.Snapshots().of_modules(self.theirs())
+        self.raw_inputs = getattr(self.own, "raw_inputs", False)  # it takes a `Mask`, and uncopied tensors
+        wants_positions = "rotate" in self.asks or ("bias" in self.asks and part.slot != "kernel")
+        self.positions = fill_positions("rotate", "bias") if wants_positions else None
+        self._make_rotary = build.rotary
+        self._rotaries: dict[tuple[int, torch.device], nn.Module] = {}
 
     def theirs(self) -> Iterator[tuple[str, nn.Module]]:
-        """The modules that the user built, by name, without any other part that lies among them."""
+        """The modules that the part made, by name, without any other part or block that lies among them."""
         inner: list[str] = []
         for name, module in self.own.named_modules() if isinstance(self.own, nn.Module) else ():
-            if not name.startswith(tuple(inner)):
-                if isinstance(module, Enclosed):
-                    inner.append(f"{name}." if name else "")
-                else:
-                    yield name, module
+            if name.startswith(tuple(inner)):
+                continue
+            if isinstance(module, PartModule) or "usual_name" in vars(module):
+                inner.append(f"{name}." if name else "")
+            else:
+                yield name, module
+
+    # The start
 
     def _start(self, usual: UsualStart, outputs: set[str]) -> None:
+        """Start the layers that the part left as torch made them. `outputs` names its output projections."""
         modules = dict(self.theirs())
-        found = matrices(modules.items(), tables=self.part.slot == "model")
-        self.kept = {name for name, x in found.items() if not (nn.parameter.is_lazy(x) or usual.untouched(x))}
-        ours = {name: x for name, x in found.items() if name not in self.kept and not nn.parameter.is_lazy(x)}
-        for name, weight in ours.items():
+        self.kept: set[str] = set()  # the matrices that it set itself
+        paired = {}
+        zeroed = []
+        for name, weight in matrices(modules.items(), tables=self.part.slot == "model").items():
+            if nn.parameter.is_lazy(weight):
+                continue
+            if not usual.untouched(weight):
+                self.kept.add(name)
+            elif name in outputs and self.config.zero_init:
+                zeroed.append(weight)
+            else:
+                paired[name] = weight
+        self._paired = list(paired)
+        for weight in paired.values():
             nn.init.normal_(weight, std=self.config.init_std)
-            if name in outputs and self.config.zero_init:
-                nn.init.zeros_(weight)
-        self._paired = [name for name in ours if not (name in outputs and self.config.zero_init)]
+        for weight in zeroed:
+            nn.init.zeros_(weight)
         for layer in modules.values():
             if isinstance(layer, nn.Linear) and usual.untouched(layer.bias):
                 nn.init.zeros_(layer.bias)
@@ -146,49 +169,71 @@ class PartModule(Enclosed):
         weights = dict.fromkeys(found[key] for key in self._paired)  # a tied weight once
         deal(weights, self.part.slot, name, self.config, self.vocab_size, seed)
 
-    def blamed(self, what: str, code: Any = None, method: str = "forward") -> Any:
-        return blamed(self.part.slot, self.part.name, what, code or self.own, method)
+    # A call
 
-    def fault(self, what: str, method: str = "forward", returning: bool = False) -> PartError:
-        return fault(self.part.slot, self.part.name, what, line_of(self.own, method, returning))
+    def forward(self, x: Tensor, *more: Tensor) -> Tensor:
+        return self.shaped(self.call(x, *more), x.shape)
 
-    def offers(self, name: str, mask: Mask, like: Tensor) -> Any:
-        """The value of something that a call may ask for."""
-        if name == "mask":
-            length = like.shape[1]
-            self.forward_pass.dense_mask = mask.dense(length, self.forward_pass.start + length, like.device)
-            return self.forward_pass.dense_mask
-        return self.forward_pass.shared
-
-    def call(self, *given: Any, mask: Mask | None = None, **named: Any) -> Any:
-        """Call the user's object with what it asks for, and gather the auxiliary losses that it leaves."""
-        like = next(x for x in given if isinstance(x, Tensor))
-        mask, self.calls = mask or self.forward_pass.mask, self.calls + 1
-        own, method, asks, more = self.own, "forward", self.asks, {}
+    def call(self, *inputs: Any, other_mask: Mask | None = None, **offered: Any) -> Any:
+        """Call the part with its slot's inputs, and with whatever else it asks for."""
+        self.calls += 1
+        like = next(x for x in inputs if isinstance(x, Tensor))
+        own, method, asks, named = self.own, "forward", self.asks, {}
         if self.keeps_cache and (cache := self.forward_pass.cache):
             own, method = self.own.forward_cached, "forward_cached"
-            asks, more = asked(own, self.part.slot), {"state": cache.slot()}
-        wanted = {name: named[name] if name in named else self.offers(name, mask, like) for name in asks}
-        with self.gathering_losses(), self.blamed("fails", method=method):
-            return own(*given, **wanted, **more)
+            asks, named = asked(own, self.part.slot), {"state": cache.slot()}
+        with self._replay.around(), self.forward_pass.using(other_mask):
+            keep_with_graph(self.forward_pass.mask, like)
+            named |= {name: offered[name] if name in offered else self._offer(name, like) for name in asks}
+            with self.gathering_losses(), self.blamed("fails", method=method):
+                return own(*inputs, **named)
+
+    def _offer(self, name: str, like: Tensor) -> Any:
+        """The value of something that a call may ask for. `like` is [B, T, ...]."""
+        now, length = self.forward_pass, like.shape[1]
+        if name == "shared":
+            return now.shared
+        if name == "rotate":
+            return self._rotate
+        if name == "bias":
+            return self.positions.bias(length) if self.positions else now.mask.bias
+        if self.raw_inputs:
+            return now.mask
+        now.dense_mask = now.mask.dense(length, now.start + length, like.device)
+        return now.dense_mask
+
+    def _rotate(self, *inputs: Tensor) -> Any:
+        """`rotate(q, k) -> (q, k)`, or `rotate(q) -> q`, on [B, any heads, T, any even width]."""
+        if self.positions:
+            inputs = self.positions.rotate(inputs[0], inputs[-1])[: len(inputs)]
+        elif self.config.built_in_positions == "rotary":
+            inputs = tuple(self._rotary(x)(x.contiguous(), self.forward_pass.start) for x in inputs)
+        return inputs if len(inputs) > 1 else inputs[0]
+
+    def _rotary(self, x: Tensor) -> nn.Module:
+        if (key := (x.shape[-1], x.device)) not in self._rotaries:
+            with torch.inference_mode(False):
+                made = self._make_rotary(x.shape[-1], self.config.max_seq_len, self.config.rotary_base)
+                self._rotaries[key] = made.to(x.device)
+        return self._rotaries[key]
 
     @contextmanager
     def gathering_losses(self) -> Iterator[None]:
         """Around a call. A layer that it passes by, such as an expert with no tokens, then has none."""
-        while self._counted:
-            holder = self._counted.pop()
-            holder["auxiliary_loss"] = torch.zeros((), device=self._here.device)
+        while self._loss_holders:
+            self._loss_holders.pop()["auxiliary_loss"] = torch.zeros((), device=self._here.device)
         yield
         losses = []
         for _, module in self.theirs():
-            if (loss := getattr(module, "auxiliary_loss", None)) is not None:
-                if not isinstance(loss, Tensor | int | float) or torch.as_tensor(loss).numel() != 1:
-                    raise self.fault("should leave one number as its auxiliary_loss")
-                losses.append(torch.as_tensor(loss, device=self._here.device).reshape(()))
-                if not hasattr(type(module), "auxiliary_loss") or "auxiliary_loss" in vars(module):
-                    holder = module._buffers if "auxiliary_loss" in module._buffers else vars(module)
-                    holder["auxiliary_loss"] = losses[-1].detach()  # for a monitor to read
-                    self._counted.append(holder)
+            if (loss := getattr(module, "auxiliary_loss", None)) is None:
+                continue
+            if not isinstance(loss, Tensor | int | float) or torch.as_tensor(loss).numel() != 1:
+                raise self.fault("should leave one number as its auxiliary_loss")
+            losses.append(torch.as_tensor(loss, device=self._here.device).reshape(()))
+            if not hasattr(type(module), "auxiliary_loss") or "auxiliary_loss" in vars(module):
+                holder = module._buffers if "auxiliary_loss" in module._buffers else vars(module)
+                holder["auxiliary_loss"] = losses[-1].detach()  # for a monitor to read
+                self._loss_holders.append(holder)
         self.inert_loss = self.training and any(not x.requires_grad and bool(x != 0) for x in losses)
         self.auxiliary_loss = torch.stack(losses).sum() if losses else None
 
@@ -198,33 +243,37 @@ class PartModule(Enclosed):
             raise self.fault(f"should return a tensor {list(shape)}, not {found},", method, returning=True)
         return output
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"auxiliary_loss": None}  # a tensor in a graph cannot be copied
+    def blamed(self, what: str, code: Any = None, method: str = "forward") -> AbstractContextManager[None]:
+        """An error inside is told with the user's own line. An idea's part has no such line."""
+        if not self.by_user:
+            return nullcontext()
+        return blamed(self.part.slot, self.part.name, what, code or self.own, method)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """A tensor that training left in a plain attribute moves with the model."""
-        moved, take, device = super()._apply(fn, recurse), attributes.Snapshots().take, self._here.device
-        for path, module in self.theirs():
-            for name, value in vars(module).items():
-                elsewhere = isinstance(value, Tensor) and value.device != device
-                if elsewhere and not attributes.same(take(value), self._as_built.get(f"{path}:{name}")):
-                    vars(module)[name] = value.to(device)
-        return moved
+    def fault(self, what: str, method: str = "forward", returning: bool = False) -> PartError:
+        return fault(self.part.slot, self.part.name, what, line_of(self.own, method, returning))
+
+    # Its attributes, such as `self.t += 1`, which torch would neither save nor move
+
+    def attributes(self) -> dict[str, Any]:
+        """Snapshots, by name."""
+        if isinstance(self.own, nn.Module):
+            return state.Snapshots().of_modules(self.theirs())
+        return {name: state.Snapshots().take(value) for name, value in attributes_of(self.own).items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        now, before = attributes.Snapshots().of_modules(self.theirs()), self._as_built
-        kept = {k for k in before if k in now and attributes.same(now[k], before[k])}
-        if changed := {k: x for k, x in now.items() if k not in kept or attributes.holds_iterator(x)}:
-            destination[prefix + _ATTRIBUTES] = attributes.to_tensor(changed)
+        now, built = self.attributes(), self.as_built
+        if changed := {k: x for k, x in now.items() if k not in built or not state.same(x, built[k])}:
+            destination[prefix + ATTRIBUTES] = state.to_tensor(changed)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        stored = state_dict.pop(prefix + _ATTRIBUTES, None)
-        device = self._here.device
+        stored, device = state_dict.pop(prefix + ATTRIBUTES, None), self._here.device
         if stored is not None or self.calls:
-            changed = {} if stored is None else attributes.from_tensor(stored)
-            snapshots = attributes.Snapshots(device=device)
-            snapshots.into_modules(self._as_built | changed, self.theirs())
-            self.lost_state = snapshots.lossy and stored is not None
+            changed = {} if stored is None else state.from_tensor(stored)
+            snapshots, wanted = state.Snapshots(device=device), self.as_built | changed
+            if isinstance(self.own, nn.Module):
+                snapshots.into_modules(wanted, self.theirs())
+            else:  # an object that was given in place of a function
+                snapshots.put(["dict", [*wanted.items()]], attributes_of(self.own))
         for path, module in self.theirs():  # a buffer may have been filled in, or have grown, during training
             for name, buffer in module._buffers.items():
                 found = state_dict.get(".".join(filter(None, [f"{prefix}own", path, name])))
@@ -232,45 +281,116 @@ class PartModule(Enclosed):
                     module._buffers[name] = torch.empty_like(found, device=device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """A tensor that training left in an attribute moves with the model."""
+        self._here, take = fn(self._here), state.Snapshots().take
+        for path, module in self.theirs():
+            for name, value in vars(module).items():
+                elsewhere = isinstance(value, Tensor) and value.device != self._here.device
+                if elsewhere and not state.same(take(value), self.as_built.get(f"{path}:{name}")):
+                    vars(module)[name] = value.to(self._here.device)
+        return super()._apply(fn, recurse)
 
-def user_parts(model: nn.Module) -> list[PartModule]:
-    return [module for module in model.modules() if isinstance(module, PartModule)]
-
-
-@contextmanager
-def state_kept(model: nn.Module) -> Iterator[None]:
-    """Put the parts' attributes and buffers back afterwards, so that measuring does not change training."""
-    modules = [(f"{i}.{name}", x) for i, part in enumerate(user_parts(model)) for name, x in part.theirs()]
-    snapshots = attributes.Snapshots()
-    before = snapshots.of_modules(modules, buffers=True)
-    try:
-        yield
-    finally:
-        snapshots.into_modules(before, modules)
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"auxiliary_loss": None}  # a tensor in a graph cannot be copied
 
 
-def fill(
-    slot: str,
-    config: BaseConfig,
-    adapter: type[PartModule],
-    usual: Callable[[Any], Any] | None = None,
-    **more: Any,
-) -> Any:
-    """The user's part for a slot inside its `adapter`, or else an idea's, or else the `usual` one or None."""
-    if config.own(slot):
-        return adapter(slot, config)
-    for part in provided(slot, config):
-        return construct(part, slot, config, **more)
-    return usual(config) if usual else None
+class KernelPart(PartModule):
+    @property
+    def takes_bias(self) -> bool:
+        return "bias" in self.asks
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:  # type: ignore[override]
+        """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]."""
+        if self.raw_inputs:
+            return self.shaped(self.call(q, k, v, mask, bias=mask.bias), q.shape)
+        n_keys = k.shape[-2] + (self.forward_pass.start if self.keeps_cache else 0)
+        hidden = mask.dense(q.shape[-2], n_keys, q.device)
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # so that `.view` works on them
+        return self.shaped(self.call(q, k, v, hidden, bias=mask.bias), q.shape)
 
 
-class UserPositions(PartModule):
+class SequencePart(PartModule):
+    """A feed-forward, a stack, or anything else that maps a whole sequence [B, T, D] to another."""
+
+    def forward(self, x: Tensor, mask: Tensor | Mask | None = None) -> Tensor:  # type: ignore[override]
+        mask = self.forward_pass.as_mask(mask)
+        subset = None if self.raw_inputs else mask.subset
+        if subset:  # the part may mix tokens, so it must see them all, in their places
+            x, mask = subset.spread(x), replace(mask, subset=None)
+        other_mask = None if mask is self.forward_pass.mask else mask
+        output = self.shaped(self.call(x, other_mask=other_mask), x.shape)
+        return subset.gather(output) if subset else output
+
+
+class BlockPart(SequencePart):
+    """It mixes tokens, so it must ask for all that says how they may be mixed."""
+
+    def __init__(self, part: Part, factory: Any, build: Build) -> None:
+        super().__init__(part, factory, build)
+        if self.positions and self.positions.has("bias") and "bias" not in self.asks:
+            raise self.fault(f"should ask for `bias` too, which {self.positions.part.name} has,")
+
+    def forward(self, x: Tensor, mask: Tensor | Mask | None = None) -> Tensor:  # type: ignore[override]
+        mask = self.forward_pass.as_mask(mask)
+        if (mask.padding is not None or mask.custom is not None) and "mask" not in self.asks:
+            raise self.fault("cannot hide tokens, since its forward has no `mask` argument,")
+        return super().forward(x, mask)
+
+
+class AttentionPart(BlockPart):
+    """A mixer. The audit knows attention by its class's name."""
+
+
+class PassesPart(PartModule):
+    def forward(self, stack: nn.Module, x: Tensor) -> Tensor:  # type: ignore[override]
+        def run_stack(x: Tensor, mask: Mask | None = None) -> Tensor:
+            with self.forward_pass.using(mask):
+                return stack(x)
+
+        return self.shaped(self.call(run_stack, x), x.shape)
+
+
+class ModelPart(PartModule):
+    def __init__(self, part: Part, factory: Any, build: Build) -> None:
+        super().__init__(part, factory, build)
+        self.heads = build.traced.heads
+
+    def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
+        """[B, T] -> logits [B, T, V]."""
+        output = self.call(ids.contiguous())
+        output = getattr(output, "logits", output)
+        if isinstance(output, tuple | list) and output:
+            output = output[0]
+        if isinstance(output, Tensor) and output.ndim == 3:  # a head may be wider than the vocabulary
+            output = output[..., : self.vocab_size]
+        return self.shaped(output, (*ids.shape, self.vocab_size))
+
+
+class LossPart(PartModule):
+    def forward(self, logits: Tensor, targets: Tensor, hidden: Tensor | None) -> Tensor:  # type: ignore[override]
+        """The plain cross-entropy, with no gradient. `auxiliary_loss` makes it up to the user's."""
+        if hidden is None and "hidden" in self.asks:
+            raise self.fault("asks for `hidden`, which a whole model of your own does not give,")
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        targets = targets.long().contiguous()
+        plain = F.cross_entropy(logits.detach().flatten(0, 1), targets.flatten())
+        if isinstance(self.own, nn.CrossEntropyLoss) or underlying(self.own) is F.cross_entropy:
+            logits, targets = logits.flatten(0, 1), targets.flatten()  # these take classes on the second axis
+        loss = self.shaped(self.call(logits, targets, hidden=hidden), ())
+        if logits.requires_grad and not loss.requires_grad:
+            raise self.fault("returns a loss with no gradient", returning=True)
+        self.auxiliary_loss = loss - plain + (0 if self.auxiliary_loss is None else self.auxiliary_loss)
+        return plain
+
+
+class PositionsPart(PartModule):
     """Has any of `embed(x)`, `rotate(q, k)` and `bias(length)`. One that it lacks changes nothing."""
 
-    def forward(self, method: str, *given: Any) -> Any:
+    def forward(self, method: str, *inputs: Any) -> Any:  # type: ignore[override]
         self.calls += 1
         with self.gathering_losses(), self.blamed("fails", method=method):
-            return getattr(self.own, method)(*given)
+            return getattr(self.own, method)(*inputs)
 
     def has(self, method: str) -> bool:
         return callable(getattr(self.own, method, None))
@@ -288,15 +408,12 @@ class UserPositions(PartModule):
     def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if not self.has("rotate"):
             return q, k
-        q, k, new = (
-            self._in_place(q),
-            self._in_place(k),
-            (..., slice(self.forward_pass.start, None), slice(None)),
-        )
+        q, k, start = self._in_place(q), self._in_place(k), self.forward_pass.start
         turned = self("rotate", q, k)
         if not isinstance(turned, tuple | list) or len(turned) != 2:
             raise self.fault("should return the pair (q, k)", "rotate", returning=True)
-        return self.shaped(turned[0], q.shape, "rotate")[new], self.shaped(turned[1], k.shape, "rotate")[new]
+        q, k = self.shaped(turned[0], q.shape, "rotate"), self.shaped(turned[1], k.shape, "rotate")
+        return q[..., start:, :], k[..., start:, :]
 
     def bias(self, length: int) -> Tensor | None:
         if not self.has("bias"):
@@ -308,117 +425,61 @@ class UserPositions(PartModule):
         return self.shaped(found, shape, "bias")[:, start:].to(self._here.device)
 
 
-def user_positions(config: BaseConfig, *methods: str) -> UserPositions | None:
-    """An instance of the user's positions, unless their class has none of these methods."""
-    if not (part := config.own("positions")):
-        return None
-    kind = underlying(build_for(config).code[part.code])
-    lacking = isinstance(kind, type) and not any(hasattr(kind, method) for method in methods)
-    return None if lacking else UserPositions("positions", config)
+_HOLDERS: dict[str, type[PartModule]] = {
+    "kernel": KernelPart,
+    "mixer": AttentionPart,
+    "feed_forward": SequencePart,
+    "block": BlockPart,
+    "stack": SequencePart,
+    "passes": PassesPart,
+    "model": ModelPart,
+    "loss": LossPart,
+    "positions": PositionsPart,
+}
 
 
-class InLayer(PartModule):
-    """A part whose `forward` may ask for the recipe's positions. As it is, it maps x to x's shape."""
-
-    def __init__(self, slot: str, config: BaseConfig, **more: Any) -> None:
-        super().__init__(slot, config, **more)
-        wanted = {"rotate", "bias"} & {*self.asks} - ({"bias"} if slot == "kernel" else set())
-        self.positions = user_positions(config, "rotate", "bias") if wanted else None
-        if (
-            slot in ("mixer", "block")
-            and wanted == {"rotate"}
-            and self.positions
-            and self.positions.has("bias")
-        ):
-            raise self.fault(f"should ask for `bias` too, which {self.positions.part.name} has,")
-        self._rotaries: dict[tuple[int, torch.device], Rotary] = {}
-
-    def _rotate(self, *given: Tensor) -> Any:
-        """`rotate(q, k) -> (q, k)`, or `rotate(q) -> q`, on [B, any heads, T, any even width]."""
-        if self.positions:
-            turned = self.positions.rotate(given[0], given[-1])[: len(given)]
-        elif self.config.positions == "rotary" and not self.config.own("positions"):
-            turned = tuple(self._rotary(x)(x.contiguous(), self.forward_pass.start) for x in given)
-        else:
-            turned = given
-        return turned if len(turned) > 1 else turned[0]
-
-    def _rotary(self, x: Tensor) -> Rotary:
-        if (key := (x.shape[-1], x.device)) not in self._rotaries:
-            with torch.inference_mode(False):
-                made = Rotary(x.shape[-1], self.config.max_seq_len, self.config.rotary_base)
-                self._rotaries[key] = made.to(x.device)
-        return self._rotaries[key]
-
-    def offers(self, name: str, mask: Mask, like: Tensor) -> Any:
-        if name == "rotate":
-            return self._rotate
-        if name == "bias":
-            return self.positions.bias(like.shape[1]) if self.positions else mask.bias
-        return super().offers(name, mask, like)
-
-    def forward(self, x: Tensor, *more: Tensor) -> Tensor:
-        return self.shaped(self.call(x, *more), x.shape)
+def all_parts(model: nn.Module) -> list[PartModule]:
+    return [module for module in model.modules() if isinstance(module, PartModule)]
 
 
-class UserKernel(InLayer):
-    @property
-    def takes_bias(self) -> bool:
-        return "bias" in self.asks
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:  # type: ignore[override]
-        """q [B, H, T, Dh], k and v [B, H, S, Dh] -> [B, H, T, Dh]."""
-        earlier = self.forward_pass.start * self.keeps_cache
-        hidden = mask.dense(q.shape[-2], earlier + k.shape[-2], q.device)
-        # Copies where needed, so that `.view` works on them.
-        return self.shaped(
-            self.call(q.contiguous(), k.contiguous(), v.contiguous(), hidden, mask=mask), q.shape
-        )
-
-    def step(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, state: dict[str, Any]) -> Tensor:
-        """The new queries with all the keys and values so far, unless it keeps a state of its own."""
-        return self(q, *((k, v) if self.keeps_cache else with_earlier(k, v, state)), mask)
+def user_parts(model: nn.Module) -> list[PartModule]:
+    return [part for part in all_parts(model) if part.by_user]
 
 
-class UserBranch(InLayer):
-    """A feed-forward, a block, or anything else that maps a whole sequence [B, T, D] to another."""
+@contextmanager
+def auxiliary_losses(model: nn.Module) -> Iterator[list[Tensor]]:
+    """A list that fills with the `auxiliary_loss` that each call of a layer leaves. Scoring ignores these."""
+    found: list[Tensor] = []
+    learns: dict[PartModule, bool] = {}  # a stack may run a part without gradients first, and then with them
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:  # type: ignore[override]
-        mixes, hides = (
-            self.part.slot in ("mixer", "block"),
-            mask.padding is not None or mask.custom is not None,
-        )
-        if mixes and hides and "mask" not in self.asks:
-            raise self.fault("cannot hide tokens, since its forward has no `mask` argument,")
-        subset, _ = unwrap(cache)
-        x, self.forward_pass.mask = subset.spread(x) if subset else x, mask
-        output = self.shaped(self.call(x), x.shape)
-        return subset.gather(output) if subset else output
+    def take(layer: Any, *_: Any) -> None:
+        if has_gradient := getattr(layer.auxiliary_loss, "requires_grad", False):
+            found.append(layer.auxiliary_loss)
+        if isinstance(layer, PartModule) and (has_gradient or layer.inert_loss):
+            learns[layer] = learns.get(layer, False) or not layer.inert_loss
+
+    layers = [layer for layer in model.modules() if "auxiliary_loss" in vars(layer)]
+    gathered = {x for part in layers if isinstance(part, PartModule) for _, x in part.theirs()}
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer not in gathered:
+                hooks.enter_context(layer.register_forward_hook(take))
+        yield found
+    for part, it_does in learns.items():
+        if not it_does:
+            raise part.fault(
+                "leaves an auxiliary_loss with no gradient, which would teach nothing (keep the tensor "
+                "itself, make it outside no_grad, and checkpoint with use_reentrant=False),"
+            )
 
 
-class UserAttention(UserBranch):
-    """A mixer. The audit knows attention by its class's name."""
-
-
-class UserPasses(InLayer):
-    def forward(self, stack: Any, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
-        return self.shaped(self.call(partial(stack, mask=mask, cache=cache), x, mask=mask), x.shape)
-
-
-class UserLoss(PartModule):
-    def forward(self, logits: Tensor, targets: Tensor, hidden: Tensor | None) -> Tensor:
-        """The plain cross-entropy, with no gradient. `auxiliary_loss` makes it up to the user's."""
-        if hidden is None and "hidden" in self.asks:
-            raise self.fault("asks for `hidden`, which a whole model of your own does not give,")
-        logits, targets = (
-            logits.to(torch.promote_types(logits.dtype, torch.float32)),
-            targets.long().contiguous(),
-        )
-        plain = nn.functional.cross_entropy(logits.detach().flatten(0, 1), targets.flatten())
-        if isinstance(self.own, nn.CrossEntropyLoss) or underlying(self.own) is nn.functional.cross_entropy:
-            logits, targets = logits.flatten(0, 1), targets.flatten()  # these take classes on the second axis
-        loss = self.shaped(self.call(logits, targets, hidden=hidden), ())
-        if logits.requires_grad and not loss.requires_grad:
-            raise self.fault("returns a loss with no gradient", returning=True)
-        self.auxiliary_loss = loss - plain + (0 if self.auxiliary_loss is None else self.auxiliary_loss)
-        return plain
+@contextmanager
+def state_kept(model: nn.Module) -> Iterator[None]:
+    """Put the parts' attributes and buffers back afterwards, so that measuring does not change training."""
+    modules = [(f"{i}.{name}", x) for i, part in enumerate(user_parts(model)) for name, x in part.theirs()]
+    snapshots = state.Snapshots()
+    before = snapshots.of_modules(modules, buffers=True)
+    try:
+        yield
+    finally:
+        snapshots.into_modules(before, modules)

@@ -61,6 +61,12 @@ def underlying(part: Any) -> Any:
     return underlying(part.func) if isinstance(part, partial) else part
 
 
+def attributes_of(part: Any) -> dict[str, Any]:
+    """The very dict in which an object keeps its state, inside any `partial`. A function has none."""
+    found = underlying(part)
+    return {} if inspect.isroutine(found) else getattr(found, "__dict__", {})
+
+
 def parameters(function: Any) -> list[Parameter]:
     """Empty for one of torch's compiled functions, and for a module with no `__init__` of its own."""
     builders = (kind for kind in getattr(function, "__mro__", ()) if "__init__" in vars(kind))
@@ -115,10 +121,13 @@ def asked(function: Any, slot: str) -> list[str]:
 def construct(part: Any, slot: str, config: Any, options: Mapping[str, Any] = {}, **more: Any) -> Any:
     """An instance of a class, or a function with its named arguments bound. `more` adds to the settings."""
     derived = {"d_ff": config.ff_width, "head_dim": config.head_dim, "config": config, "settings": config}
-    known = config.model_dump() | derived | more
-    named = {name: known[name] for name in unset_arguments(part, slot, options)} | copy.deepcopy(
-        dict(options)
-    )
+    known = derived | more
+
+    def value(name: str) -> Any:
+        return known[name] if name in known else copy.deepcopy(getattr(config, name))
+
+    named = {name: value(name) for name in unset_arguments(part, slot, options)}
+    named |= copy.deepcopy(dict(options))
     if _is_called_directly(part, slot):
         return partial(part, **named)
-    return part(*(known[name] for name in positional(part, slot)), **named)
+    return part(*map(value, positional(part, slot)), **named)

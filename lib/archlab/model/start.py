@@ -1,4 +1,4 @@
-"""The one rule by which a user's part starts, which is also its control's.
+"""The one rule by which a part starts, which is also its control's.
 
 A linear layer that the user left as torch made it gets N(0, init_std²) and a bias of 0. Where its shape
 allows, it gets the very numbers that the control's layer has, so that seeds pair. What the user set is kept.
@@ -7,6 +7,7 @@ allows, it gets the very numbers that the control's layer has, so that seeds pai
 import inspect
 import traceback
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +19,20 @@ from archlab.seeding import stream
 
 _STOCK = {kind.reset_parameters.__code__ for kind in (nn.Linear, nn.Embedding)}
 _STOCK |= {nn.MultiheadAttention._reset_parameters.__code__}
+
+
+Place = tuple[str, int, int]  # a slot, a layer, and which of that layer's parts in that slot
+
+
+@dataclass
+class Traced:
+    """What a throwaway copy showed of a user's parts. Modules are named from the part down."""
+
+    changes_code: bool = False  # building it changes a class or a global
+    lazy_inputs: dict[Place, dict[str, tuple[Any, dict[str, Any]]]] = field(default_factory=dict)
+    outputs: dict[Place, set[str]] = field(default_factory=dict)  # the output projections
+    heads: set[str] = field(default_factory=set)  # of a whole model, the layers that give its logits
+    loud: set[Place] = field(default_factory=set)  # branches whose output does not start at 0 all the same
 
 
 class UsualStart(TorchFunctionMode):
@@ -44,11 +59,12 @@ class UsualStart(TorchFunctionMode):
 
 def matrices(modules: Iterable[tuple[str, nn.Module]], tables: bool = False) -> dict[str, nn.Parameter]:
     """The weight of each linear layer, and with `tables` of each embedding, by its module's name."""
-    kinds = (nn.Linear, nn.MultiheadAttention, *[nn.Embedding] * tables)
-    layers = ((name, layer) for name, layer in modules if isinstance(layer, kinds))
     found: dict[str, Any] = {}
-    for name, layer in layers:
-        found[name] = layer.in_proj_weight if isinstance(layer, nn.MultiheadAttention) else layer.weight
+    for name, layer in modules:
+        if isinstance(layer, nn.MultiheadAttention):
+            found[name] = layer.in_proj_weight
+        elif isinstance(layer, nn.Linear) or (tables and isinstance(layer, nn.Embedding)):
+            found[name] = layer.weight
     return {name: weight for name, weight in found.items() if isinstance(weight, nn.Parameter)}
 
 

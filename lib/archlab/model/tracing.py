@@ -15,7 +15,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from archlab.errors import ArchlabError
 from archlab.model.code import changed
 from archlab.model.copying import uncompiled
-from archlab.model.parts import PartModule, Traced, user_parts
+from archlab.model.parts import PartModule, user_parts
+from archlab.model.start import Traced
 from archlab.seeding import seeded
 
 BRANCHES = ("mixer", "feed_forward", "block", "model")  # the slots that hold output projections

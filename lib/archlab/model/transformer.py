@@ -1,10 +1,15 @@
-"""The transformer, from token ids to logits."""
+"""The transformer, from token ids to logits.
 
+B is the batch size, T the length, D the width, H the number of heads, Dh a head's width and V the vocabulary.
+`fill(slot)` gives the part that a user or a built-in idea has put in that slot, or None if there is none.
+The mask and the generation cache travel beside x, in the `ForwardPass` that all layers of a model share.
+"""
+
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any, ClassVar
 
 import torch
@@ -15,52 +20,70 @@ from torch.overrides import wrap_torch_function
 from archlab.errors import ArchlabError
 from archlab.model import code, tracing
 from archlab.model.base_config import BaseConfig
+from archlab.model.config import ModelConfig
 from archlab.model.copying import Shared
-from archlab.model.forward_pass import Cache, Mask, Replay, TokenSubset, keep_with_graph, unwrap, with_earlier
-from archlab.model.parts import (
-    Build,
-    Enclosed,
-    InLayer,
-    PartModule,
-    Traced,
-    UserAttention,
-    UserBranch,
-    UserKernel,
-    UserLoss,
-    UserPasses,
-    build_for,
-    building,
-    fill,
-    user_parts,
-    user_positions,
-)
-from archlab.model.positions import Rotary, matched_sinusoids
+from archlab.model.forward_pass import Cache, Mask, Replay, TokenSubset
+from archlab.model.parts import Build, PartModule, all_parts, building, current_build, fill, fill_positions
 from archlab.model.slots import NETWORK_SLOTS
+from archlab.model.start import Traced
 from archlab.seeding import seeded, stream
 
 EPS = 1e-5
 
 
-def _usual_norm(config: BaseConfig) -> nn.Module:
-    if config.norm == "rms":
-        return nn.RMSNorm(config.d_model, eps=EPS)
-    return nn.LayerNorm(config.d_model, eps=EPS, bias=config.bias)
+# Positions
 
 
-def make_norm(config: BaseConfig) -> nn.Module:
-    return fill("norm", config, InLayer, _usual_norm)
+def angles(length: int, width: int, base: float = 10000.0) -> Tensor:
+    """[length, ceil(width / 2)]: position times a geometric ladder of frequencies."""
+    frequencies = base ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+    return torch.arange(length, dtype=torch.float64)[:, None] * frequencies
 
 
-def make_final_norm(config: BaseConfig) -> nn.Module:
-    return fill("final_norm", config, InLayer, make_norm)
+def sinusoids(length: int, width: int) -> Tensor:
+    """[length, width], sines and cosines interleaved (Vaswani et al., arXiv:1706.03762)."""
+    theta = angles(length, width)
+    return torch.stack([theta.sin(), theta.cos()], -1).flatten(1)[:, :width].float()
+
+
+class Rotary(nn.Module):
+    """Turns each pair of features by an angle proportional to position (Su et al., arXiv:2104.09864)."""
+
+    turns: Tensor
+
+    def __init__(self, head_dim: int, length: int, base: float) -> None:
+        super().__init__()
+        self.head_dim, self.base = head_dim, base
+        self.register_buffer("turns", self._table(length), persistent=False)
+
+    def _table(self, length: int) -> Tensor:
+        theta = angles(length, self.head_dim, self.base)
+        return torch.stack([theta.cos(), theta.sin()], -1).float()
+
+    def forward(self, x: Tensor, start: int = 0) -> Tensor:
+        """[B, H, T, Dh] -> the same, with row i taken to be at position start + i."""
+        stop = start + x.shape[-2]
+        turns = self.turns if stop <= len(self.turns) else self._table(stop).to(self.turns)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        # One complex product is a rotation, and is a single pass over memory.
+        pairs = torch.view_as_complex(x.to(wide).unflatten(-1, (-1, 2)))
+        turned = pairs * torch.view_as_complex(turns[start:stop].to(wide))
+        return torch.view_as_real(turned).flatten(-2).to(x.dtype)
 
 
 class Lookback(nn.Module):
+    """A short convolution over the token embeddings, which tells each position what came just before it.
+
+    A large model learns that in the first moments of its training. A small one spends much of its run on it,
+    and so rewards any idea that finds nearby tokens sooner, far more than the idea is worth later.
+    """
+
     parameter_roles: ClassVar = {"out": "matrix"}
 
     def __init__(self, d_model: int, reach: int) -> None:
         super().__init__()
-        self.reach, self.out = reach, nn.Linear(reach * d_model, d_model, bias=False)
+        self.reach = reach
+        self.out = nn.Linear(reach * d_model, d_model, bias=False)
 
     def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
         """[B, T, D] -> the same, plus a linear map of the `reach` embeddings before each."""
@@ -76,10 +99,13 @@ class Lookback(nn.Module):
         return x + self.out(torch.cat(earlier, -1))
 
 
+# Attention
+
+
 class SoftmaxKernel(nn.Module):
     """softmax(q kᵀ / √Dh) v. A query with every key hidden gives zeros."""
 
-    takes_bias = True
+    takes_bias, keeps_cache = True, False
 
     def __init__(self, dropout: float = 0.0) -> None:
         super().__init__()
@@ -98,19 +124,11 @@ class SoftmaxKernel(nn.Module):
         visible = ~mask.dense(n_queries, n_keys, q.device)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, dropout_p=dropout)
 
-    def step(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, state: dict[str, Any]) -> Tensor:
-        """`forward` for the next tokens only. A kernel without this method is recomputed instead."""
-        return self(q, *with_earlier(k, v, state), mask)
-
     def weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
         """The [B, H, T, S] attention pattern, written out: for pictures, and as `forward`'s naive twin."""
         hidden = mask.dense(q.shape[-2], k.shape[-2], q.device)
         scores = q @ k.mT / q.shape[-1] ** 0.5 + (0 if mask.bias is None else mask.bias)
         return scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(hidden, 0.0)
-
-
-def make_kernel(config: BaseConfig) -> Any:
-    return fill("kernel", config, UserKernel, lambda _: SoftmaxKernel(config.attention_dropout))
 
 
 def bounded(x: Tensor, limit: float) -> Tensor:
@@ -119,74 +137,84 @@ def bounded(x: Tensor, limit: float) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Project to heads, normalise, bound and rotate q and k if asked, mix with the kernel, project back."""
+    """The baseline's attention: `forward(x)` is `self.out(self.attend(*self.heads(x)))`.
 
-    def __init__(self, config: BaseConfig, common: nn.Module | None = None) -> None:
+    Inside a model that archlab builds, it follows that model's settings. Anywhere else it has `classic`'s.
+    """
+
+    def __init__(self, d_model: int, n_heads: int) -> None:
         super().__init__()
-        self.n_heads, self.qk_bound = config.n_heads, config.qk_bound
-        self.qkv = nn.Linear(config.d_model, 3 * config.d_model, bias=config.bias and config.attention_bias)
-        self.q_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
-        self.k_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
-        rotary = config.positions == "rotary" and not config.own("positions")
-        self.rotary = Rotary(config.head_dim, config.max_seq_len, config.rotary_base) if rotary else None
-        self.positions = user_positions(config, "rotate", "bias")
-        self.kernel = make_kernel(config)
-        self.routing = fill("heads", config, InLayer, common=common)  # stored weights have this name
-        self.out = nn.Linear(config.d_model, config.d_model, bias=config.bias and config.attention_bias)
-        if self.positions and self.positions.has("bias") and not getattr(self.kernel, "takes_bias", False):
+        with _building_with(d_model=d_model, n_heads=n_heads) as build:
+            config, bias = build.config, build.config.bias and build.config.attention_bias
+            self.forward_pass, self._replay = build.forward_pass, Replay(build.forward_pass)
+            self.n_heads, self.qk_bound = n_heads, config.qk_bound
+            self.qkv = nn.Linear(d_model, 3 * d_model, bias=bias)
+            self.q_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
+            self.k_norm = nn.RMSNorm(config.head_dim, eps=EPS) if config.qk_norm else None
+            rotary = config.built_in_positions == "rotary"
+            self.rotary = Rotary(config.head_dim, config.max_seq_len, config.rotary_base) if rotary else None
+            self.positions = fill_positions("rotate", "bias")
+            self.kernel = fill("kernel") or SoftmaxKernel(config.attention_dropout)
+            self.routing = fill("heads")
+            self.out = nn.Linear(d_model, d_model, bias=bias)
+        if self.positions and self.positions.has("bias") and not self.kernel.takes_bias:
             raise self.positions.fault(
                 "has a bias that this kernel would ignore (yours can ask for `bias`)", "bias"
             )
 
-    def _project(self, x: Tensor, subset: TokenSubset | None = None) -> tuple[Tensor, ...]:
-        projected = subset.spread(self.qkv(x)) if subset else self.qkv(x)
-        return projected.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        """[B, T, D] -> q, k and v, each [B, T, H, Dh], which `heads` then normalises and rotates."""
+        return self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
 
-    def heads(
-        self, x: Tensor, context: Tensor | None = None, start: int = 0, subset: TokenSubset | None = None
-    ) -> tuple[Tensor, ...]:
-        """x [B, T, D] -> q, k, v as the kernel gets them, each [B, H, T or S, Dh]."""
-        q, k, v = self._project(x, subset)
-        if context is not None:
-            _, k, v = self._project(context)
+    def heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        """[B, T, D] -> q, k and v as the kernel gets them, each [B, H, T, Dh]."""
+        return self._prepared(*self.project(x))
+
+    def _prepared(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = (norm(part.to(norm.weight.dtype)) for norm, part in ((self.q_norm, q), (self.k_norm, k)))
+            q = self.q_norm(q.to(self.q_norm.weight.dtype))
+            k = self.k_norm(k.to(self.k_norm.weight.dtype))
         if self.qk_bound:
             q, k = bounded(q, self.qk_bound), bounded(k, self.qk_bound)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        # Two different sequences share no axis along which to measure an offset.
-        if self.rotary is not None and context is None:
-            q, k = self.rotary(q, start), self.rotary(k, start)
-        if self.positions is not None and context is None:
+        if self.rotary is not None:
+            q, k = self.rotary(q, self.forward_pass.start), self.rotary(k, self.forward_pass.start)
+        if self.positions is not None:
             q, k = self.positions.rotate(q, k)
         return q.to(v.dtype), k.to(v.dtype), v
 
-    def _biased(self, mask: Mask, q: Tensor) -> Mask:
-        bias = None if self.positions is None else self.positions.bias(q.shape[-2])
-        return mask if bias is None else replace(mask, bias=bias)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Mask | None = None) -> Tensor:
+        """q, k and v [B, H, T, Dh] -> [B, T, D]. With no `mask` (True = hidden), it is the model's own."""
+        with self._replay.around():
+            mask, cache = self.forward_pass.as_mask(mask), self.forward_pass.cache
+            if self.positions is not None and self.positions.has("bias"):
+                mask = replace(mask, bias=self.positions.bias(q.shape[-2]))
+            if cache and not self.kernel.keeps_cache:
+                k, v = cache.with_earlier(k, v)
+            return self.kernel(q, k, v, mask).transpose(1, 2).flatten(2)
 
-    def _merged(self, mixed: Tensor, x: Tensor, subset: TokenSubset | None = None) -> Tensor:
-        """The heads' outputs [B, H, T, Dh] -> [B, T, D]."""
-        mixed = subset.gather(mixed.transpose(1, 2)) if subset else mixed.transpose(1, 2)
-        return (self.routing(mixed, x) if self.routing else mixed).flatten(2)
+    def forward(self, x: Tensor, mask: Tensor | Mask | None = None) -> Tensor:
+        """[B, T, D] -> [B, T, D]."""
+        subset: TokenSubset | None = self.forward_pass.as_mask(mask).subset
+        if subset is None:
+            q, k, v = self.heads(x)
+            mixed = self.attend(q, k, v, mask)
+        else:  # x has only the tokens that take part. The others keep the keys and values that they had
+            q, k, v = self._prepared(*map(subset.spread, self.project(x)))
+            mixed = subset.gather(self.attend(q, k, v, mask))
+        if self.routing is not None:
+            mixed = self.routing(mixed.unflatten(-1, (self.n_heads, -1)), x).flatten(2)
+        return self.out(mixed)
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Mask,
-        cache: Cache | TokenSubset | None = None,
-        *,
-        context: Tensor | None = None,
-    ) -> Tensor:
-        """[B, T, D] -> [B, T, D]. With `context` [B, S, D], keys and values come from it instead of x."""
-        subset, cache = unwrap(cache)
-        if cache is None or context is not None:
-            q, k, v = self.heads(x, context, subset=subset)
-            mixed = self.kernel(q, k, v, self._biased(mask, q) if context is None else mask)
-        else:
-            q, k, v = self.heads(x, start=cache.length, subset=subset)
-            mixed = self.kernel.step(q, k, v, self._biased(mask, q), cache.slot())
-        return self.out(self._merged(mixed, x, subset))
+    def swap_kernel(self, config: BaseConfig) -> None:
+        """Keep the weights, and take the kernel that these settings choose."""
+        with building(Build(config, code.load(config.user_parts("kernel")), Rotary, self.forward_pass)):
+            self.kernel = fill("kernel") or SoftmaxKernel(config.attention_dropout)
+        self.kernel.to(self.qkv.weight.device)
+        self.qk_bound = config.qk_bound
+
+
+# The feed-forward, the block and the stack
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -213,115 +241,105 @@ class Activation(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: BaseConfig) -> None:
-        super().__init__()
-        self.up = nn.Linear(config.d_model, config.ff_width, bias=config.bias and config.ff_bias)
-        self.activation = fill("activation", config, InLayer, lambda _: Activation(config.activation))
-        self.out = nn.Linear(config.ff_width, config.d_model, bias=config.bias and config.ff_bias)
+    """The baseline's feed-forward. Like `Attention`, it follows the settings of the model that it is in."""
 
-    def forward(
-        self, x: Tensor, mask: Mask | None = None, cache: Cache | TokenSubset | None = None
-    ) -> Tensor:
+    def __init__(self, d_model: int, d_ff: int) -> None:
+        super().__init__()
+        with _building_with(d_model=d_model, d_ff=d_ff) as build:
+            bias = build.config.bias and build.config.ff_bias
+            self.up = nn.Linear(d_model, d_ff, bias=bias)
+            self.activation = fill("activation") or Activation(build.config.activation)
+            self.out = nn.Linear(d_ff, d_model, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, T, D] -> [B, T, D]."""
         return self.out(self.activation(self.up(x)))
 
 
+def make_norm(config: BaseConfig) -> nn.Module:
+    if part := fill("norm"):
+        return part
+    if config.norm == "rms":
+        return nn.RMSNorm(config.d_model, eps=EPS)
+    return nn.LayerNorm(config.d_model, eps=EPS, bias=config.bias)
+
+
 class Block(nn.Module):
-    """Two residual branches: attention across positions, then a feed-forward at each position.
-
-    If `parallel` is set, both read the block's input.
-    """
-
-    def __init__(self, config: BaseConfig, common: nn.Module | None = None) -> None:
-        super().__init__()
-        self.pre_norm, self.parallel = config.norm_position == "pre", False
-        self.attention_norm = make_norm(config)
-        self.attention = fill("mixer", config, UserAttention, partial(Attention, common=common))
-        self.feed_forward_norm = make_norm(config)
-        self.feed_forward = fill("feed_forward", config, UserBranch, FeedForward)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:
-        """[B, T, D] -> [B, T, D]."""
-        if self.pre_norm:
-            attended = x + self.dropout(self.attention(self.attention_norm(x), mask, cache))
-            given = self.feed_forward_norm(x if self.parallel else attended)
-            return attended + self.dropout(self.feed_forward(given, mask, cache))
-        x = self.attention_norm(x + self.dropout(self.attention(x, mask, cache)))
-        return self.feed_forward_norm(x + self.dropout(self.feed_forward(x, mask, cache)))
-
-
-def make_block(config: BaseConfig, index: int) -> nn.Module:
-    """The block of one layer, with that layer's own parts."""
-    build = build_for(config)
-    with building(build, layer_index=index):
-        return fill("block", config.at_layer(index), UserBranch, partial(Block, common=build.common))
-
-
-def make_passes(config: BaseConfig) -> Any:
-    """What runs a stack more than once, if anything does. Its stored weights are `refinement`."""
-    return fill("passes", config, UserPasses)
-
-
-class Stacked(nn.Module):
-    """n_layers blocks, each with its own weights, run in order."""
+    """Two residual branches: attention across positions, then a feed-forward at each position."""
 
     def __init__(self, config: BaseConfig) -> None:
         super().__init__()
-        common = fill("common", config, PartModule)
-        if isinstance(common, PartModule):
-            self.common, common = common, common.own
-        with building(build_for(config), common=common):
-            self.blocks = nn.ModuleList(make_block(config, index) for index in range(config.n_layers))
-        self.refinement, self._replay = make_passes(config), Replay(build_for(config).forward_pass)
+        self.pre_norm = config.norm_position == "pre"
+        self.parallel = False  # whether both branches read the block's input
+        with _building_with(config):
+            self.attention_norm = make_norm(config)
+            self.attention = fill("mixer") or Attention(config.d_model, config.n_heads)
+            self.feed_forward_norm = make_norm(config)
+            self.feed_forward = fill("feed_forward") or FeedForward(config.d_model, config.ff_width)
+        self.dropout = nn.Dropout(config.dropout)
 
-    def once(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:
-        with self._replay.around():  # a user's passes may checkpoint it
-            for block in self.blocks:
-                x = block(x, mask, cache)
-        return x
+    def forward(self, x: Tensor, mask: Tensor | Mask | None = None) -> Tensor:
+        """[B, T, D] -> [B, T, D]. A `mask` is for attention, in place of the model's own."""
+        if not self.pre_norm:
+            x = self.attention_norm(x + self.dropout(self.attention(x, mask)))
+            return self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
+        attended = x + self.dropout(self.attention(self.attention_norm(x), mask))
+        normed = self.feed_forward_norm(x if self.parallel else attended)
+        return attended + self.dropout(self.feed_forward(normed))
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
-        keep_with_graph(mask, x)
-        return self.refinement(self.once, x, mask, cache) if self.refinement else self.once(x, mask, cache)
+
+def blocks_for(build: Build) -> Callable[[], nn.Module]:
+    """`make_block`, which gives the next layer's block each time that it is called."""
+    indices = itertools.count()
+
+    def make_block() -> nn.Module:
+        index = next(indices)
+        config = build.config.at_layer(index)
+        with building(replace(build, config=config, layer_index=index)):
+            block: Any = fill("block") or Block(config)
+        block.usual_name = f"stack.blocks.{index}"  # by which it starts, wherever a stack keeps it
+        return block
+
+    return make_block
 
 
-class LentBlock(Enclosed):
-    """What `make_block()` gives a user's stack: a block that is called with x alone."""
+class Stack(nn.Module):
+    """n_layers blocks, each with its own weights, run in order."""
 
-    def __init__(self, config: BaseConfig, index: int) -> None:
+    def __init__(self, build: Build) -> None:
         super().__init__()
-        self.index, self.block, self._pass = index, make_block(config, index), build_for(config).forward_pass
-        self._replay = Replay(self._pass)
+        self.common = fill("common")
+        make_block = blocks_for(replace(build, common=self.common and self.common.own))
+        self.blocks = nn.ModuleList(make_block() for _ in range(build.config.n_layers))
 
     def forward(self, x: Tensor) -> Tensor:
-        with self._replay.around():
-            return self.block(x, self._pass.mask, self._pass.cache)
+        """[B, T, D] -> [B, T, D]."""
+        for block in self.blocks:
+            x = block(x)
+        return x
 
 
-class UserStack(UserBranch):
-    def __init__(self, slot: str, config: BaseConfig) -> None:
-        indices = count()
-        super().__init__(slot, config, make_block=lambda: LentBlock(config, next(indices)))
-        self.refinement = make_passes(config)
-
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
-        keep_with_graph(mask, x)
-        once = super().forward
-        return self.refinement(once, x, mask, cache) if self.refinement else once(x, mask, cache)
+def _building_with(config: BaseConfig | None = None, **sizes: int) -> AbstractContextManager[Build]:
+    """Join the model that is being built, if there is one, under these settings."""
+    if (build := current_build()) is None:
+        config = config or ModelConfig.read({})
+        build = Build(config, code.load(config.user_parts(*NETWORK_SLOTS)), Rotary)
+    return building(replace(build, config=(config or build.config).model_copy(update=sizes)))
 
 
-def make_stack(config: BaseConfig) -> Any:
-    return fill("stack", config, UserStack, Stacked)
+# Whole networks
 
 
 class Network(nn.Module):
+    """What a language model and a parser share: how they are built and started, and their body."""
+
     config: Any  # a `ModelConfig`, whose fields depend on the ideas that are there
     token_shape: tuple[int, ...] = ()  # of the ids that stand for one token
 
     @contextmanager
     def assembling(
         self, config: BaseConfig, vocab_size: int, seed: int, again: Callable[[], Any]
-    ) -> Iterator[None]:
+    ) -> Iterator[Build]:
         """Make the layers inside this context. `again` builds another like it, to try a user's parts on."""
         self.config, self.vocab_size, self.traced, self.code = config, vocab_size, Traced(), Shared()
         if needed := config.user_parts(*NETWORK_SLOTS):
@@ -329,35 +347,72 @@ class Network(nn.Module):
             # Code that counts its instances gets a copy for each model, so that every model counts from 0.
             fresh = tracing.is_throwaway() or self.traced.changes_code
             self.code.update(code.load(needed, config.user_parts(), fresh))
-        build = Build(config, self.code, vocab_size, seed, self.traced)
+        build = Build(config, self.code, Rotary, vocab_size=vocab_size, seed=seed, traced=self.traced)
         self.forward_pass = build.forward_pass
         with building(build), seeded(seed, "init"):
-            yield
+            yield build
         self.initialise(seed)
 
+    def make_body(self, build: Build, stack: nn.Module | None = None) -> None:
+        """All that lies between the token embeddings and the output head."""
+        config, learned = build.config, build.config.built_in_positions == "learned"
+        self.positions = nn.Embedding(config.max_seq_len, config.d_model) if learned else None
+        self.placing = fill_positions("embed")
+        self.dropout = nn.Dropout(config.dropout)
+        self.stack: Any = stack or fill("stack", make_block=blocks_for(build)) or Stack(build)
+        self.passes = fill("passes")
+        self.norm = fill("final_norm") or make_norm(config)
+
+    def with_positions(self, x: Tensor) -> Tensor:
+        """Token embeddings [B, T, D] -> the stack's input. Tokens past a learned table share its last row."""
+        start, stop = self.forward_pass.start, self.forward_pass.start + x.shape[1]
+        if self.positions is not None:
+            places = torch.arange(start, stop, device=x.device)
+            x = x + self.positions(places.clamp_max(self.config.max_seq_len - 1))
+        elif self.config.built_in_positions == "sinusoidal":
+            # Waves of amplitude 1 would drown the tokens, so they get the tokens' spread.
+            x = x + sinusoids(stop, x.shape[2])[start:].to(x) * (self.config.init_std * 2**0.5)
+        elif self.placing is not None:
+            x = self.placing.embed(x)
+        return self.dropout(x)
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The stack's input [B, T, D] -> the head's."""
+        return self.norm(self.passes(self.stack, x) if self.passes else self.stack(x))
+
     def initialise(self, seed: int) -> None:
-        # A stream for each name: two variants with one seed start alike wherever they are alike,
-        # which is what makes their scores worth pairing.
-        theirs = _made_by_users(self)
-        for name, layer in self._named_as_in_the_control():
+        """How every weight starts.
+
+        linear layers and embeddings      N(0, init_std²)
+        their biases                      0
+        a branch's `out`, if zero_init    0
+        norms                             torch's own: a gain of 1, and no shift
+        a part's layers                   by the same rule, unless the part set them (see start.py)
+
+        Each name has its own random stream. So two variants with one seed start alike wherever they are
+        alike, which is what makes their scores worth pairing.
+        """
+        in_parts = {module for part in all_parts(self) for _, module in part.theirs()}
+        for name, layer in self._by_usual_name():
             if isinstance(layer, PartModule):
                 layer.pair_with_control(name, seed)
-            if layer in theirs:
+            if layer in in_parts or not isinstance(layer, nn.Linear | nn.Embedding):
                 continue
-            if isinstance(layer, nn.Linear | nn.Embedding):
-                nn.init.normal_(layer.weight, std=self.config.init_std, generator=stream(seed, "init", name))
-                if self.config.zero_init and name.endswith(".out"):
-                    nn.init.zeros_(layer.weight)
+            nn.init.normal_(layer.weight, std=self.config.init_std, generator=stream(seed, "init", name))
+            if self.config.zero_init and name.endswith(".out"):
+                nn.init.zeros_(layer.weight)
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.zeros_(layer.bias)
         self.redraw(seed, 0)
 
-    def _named_as_in_the_control(self) -> Iterator[tuple[str, nn.Module]]:
+    def _by_usual_name(self) -> Iterator[tuple[str, nn.Module]]:
+        """Each module, under the name that it would have in an ordinary stack."""
         actual, usual = "?", ""
         for name, layer in self.named_modules():
-            if isinstance(layer, LentBlock):
-                actual, usual = f"{name}.block", f"stack.blocks.{layer.index}"
-            yield (usual + name.removeprefix(actual) if name.startswith(actual) else name), layer
+            if "usual_name" in vars(layer):
+                actual, usual = f"{name}.", f"{layer.usual_name}."
+            inside = f"{name}.".startswith(actual)
+            yield (f"{name}.".replace(actual, usual, 1)[:-1] if inside else name), layer
 
     def redraw(self, seed: int, step: int) -> None:
         """Give each layer that has `redraw_for(seed, name, step)` its random buffers for this step."""
@@ -369,48 +424,20 @@ class Network(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """A stored run has a tied weight under one of its names, which here stands for them all."""
-        named = list(self.named_parameters(remove_duplicate=False))
-        given = {weight: state_dict[name] for name, weight in named if name in state_dict}
-        tied = {name: given[weight] for name, weight in named if weight in given and name not in state_dict}
+        """A stored run has a tied tensor under one of its names, which here stands for them all."""
         # Only if strict: safetensors' `load_model` is not, and counts on those names being missing.
-        return super().load_state_dict(
-            {**state_dict, **tied} if strict and tied else state_dict, strict, assign
-        )
+        if strict and (own := self.state_dict()).keys() - state_dict.keys():
+            memory = {name: x.untyped_storage().data_ptr() for name, x in own.items() if x.numel()}
+            source = {place: name for name, place in memory.items() if name in state_dict}
+            tied = {name: source[place] for name, place in memory.items() if place in source}
+            # A view of part of a stored tensor is filled when that is.
+            filled = {a: state_dict[b] if own[a].is_set_to(own[b]) else own[a] for a, b in tied.items()}
+            state_dict = {**filled, **state_dict}
+        return super().load_state_dict(state_dict, strict, assign)
 
     def rehearse(self, ids: Tensor) -> None:
         """Call every part that training would."""
         self(ids)
-
-
-def _made_by_users(model: nn.Module) -> set[nn.Module]:
-    return {module for part in user_parts(model) for _, module in part.theirs()}
-
-
-@contextmanager
-def auxiliary_losses(model: nn.Module) -> Iterator[list[Tensor]]:
-    """A list that fills with the `auxiliary_loss` that each call of a layer leaves. Scoring ignores these."""
-    found: list[Tensor] = []
-    learns: dict[PartModule, bool] = {}  # a stack may run a part without gradients first, and then with them
-
-    def take(layer: Any, *_: Any) -> None:
-        if has_gradient := getattr(layer.auxiliary_loss, "requires_grad", False):
-            found.append(layer.auxiliary_loss)
-        if isinstance(layer, PartModule) and (has_gradient or layer.inert_loss):
-            learns[layer] = learns.get(layer, False) or not layer.inert_loss
-
-    leaving = [layer for layer in model.modules() if "auxiliary_loss" in vars(layer)]
-    gathered = _made_by_users(model) if leaving else set()  # by the part that holds them
-    with ExitStack() as hooks:
-        for layer in leaving:
-            if layer not in gathered:
-                hooks.enter_context(layer.register_forward_hook(take))
-        yield found
-    for part in (part for part, it_does in learns.items() if not it_does):
-        raise part.fault(
-            "leaves an auxiliary_loss with no gradient, which would teach nothing (keep the tensor itself, "
-            "make it outside no_grad, and checkpoint with use_reentrant=False),"
-        )
 
 
 @wrap_torch_function(lambda *tensors: tensors)
@@ -418,6 +445,7 @@ def _written_out(input: Tensor, linear_weight: Tensor, target: Tensor) -> Tensor
     return F.cross_entropy(F.linear(input, linear_weight), target)
 
 
+# The output head and its loss as one call, so that the fast path need not hold all the logits.
 linear_cross_entropy: Any = getattr(F, "linear_cross_entropy", _written_out)  # torch has it from 2.13
 
 
@@ -426,46 +454,32 @@ class LanguageModel(Network):
 
     def __init__(self, config: BaseConfig, vocab_size: int, seed: int = 0) -> None:
         super().__init__()
-        with self.assembling(config, vocab_size, seed, partial(LanguageModel, config, vocab_size)):
+        with self.assembling(config, vocab_size, seed, partial(LanguageModel, config, vocab_size)) as build:
             self.embedding = nn.Embedding(vocab_size, config.d_model)
-            reach = config.embed_previous
-            self.lookback = Lookback(config.d_model, reach) if reach else None
-            learned = config.positions == "learned" and not config.own("positions")
-            self.positions = nn.Embedding(config.max_seq_len, config.d_model) if learned else None
-            self.placing = user_positions(config, "embed")
-            self.dropout = nn.Dropout(config.dropout)
-            self.stack = make_stack(config)
-            self.norm = make_final_norm(config)
+            self.lookback = Lookback(config.d_model, config.embed_previous) if config.embed_previous else None
+            self.make_body(build)
             self.head = nn.Linear(config.d_model, vocab_size, bias=False)
-            self.objective = fill("loss", config, UserLoss)
+            self.objective = fill("loss")
         if config.tie_embeddings:
             self.head.weight = self.embedding.weight
 
     @property
     def can_cache(self) -> bool:
         """Whether earlier positions' work may be reused. A user's parts must still be tried."""
-        kernels = [layer.kernel for layer in self.modules() if isinstance(layer, Attention)]
-        return self.config.causal and all(hasattr(kernel, "step") for kernel in kernels)
+        return self.config.causal
 
-    def embed(
-        self, ids: Tensor, start: int = 0, mask: Mask | None = None, cache: Cache | None = None
-    ) -> Tensor:
+    def embed(self, ids: Tensor, mask: Mask | None = None, cache: Cache | None = None) -> Tensor:
         """[B, T] -> [B, T, D]. A pass through the model begins here."""
         if ids.ndim != 2:
             raise ArchlabError(f"token ids must be [batch, length], not {list(ids.shape)}")
+        length, most = (cache.length if cache else 0) + ids.shape[1], self.config.max_seq_len
+        if self.positions is not None and length > most:
+            raise ArchlabError(f"{length} tokens do not fit the max_seq_len={most} learned positions")
         self.forward_pass.begin(mask or Mask(self.config.causal), cache)
-        x, stop = self.embedding(ids), start + ids.shape[1]
+        x = self.embedding(ids)
         if self.lookback is not None:
             x = self.lookback(x, self.forward_pass.mask, cache)
-        if self.positions is not None:
-            if stop > self.config.max_seq_len:
-                raise ArchlabError(
-                    f"{stop} tokens do not fit the max_seq_len={self.config.max_seq_len} learned positions"
-                )
-            x = x + self.positions.weight[start:stop]
-        elif self.config.positions == "sinusoidal" and not self.config.own("positions"):
-            x = x + matched_sinusoids(x, self.config.init_std, start)
-        return self.dropout(self.placing.embed(x) if self.placing else x)
+        return self.with_positions(x)
 
     def features(
         self,
@@ -476,9 +490,7 @@ class LanguageModel(Network):
         cache: Cache | None = None,
     ) -> Tensor:
         """[B, T] -> [B, T, D], the head's input. Masks are True = hidden, on top of the causal one."""
-        hidden = Mask(self.config.causal, padding_mask, mask)
-        x = self.stack(self.embed(ids, cache.length if cache else 0, hidden, cache), hidden, cache)
-        x = self.norm(x)
+        x = self.encode(self.embed(ids, Mask(self.config.causal, padding_mask, mask), cache))
         self.forward_pass.end(ids.shape[1])
         return x
 
@@ -493,31 +505,14 @@ class LanguageModel(Network):
         return self.head(self.features(ids, cache=cache)[0, -1])
 
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
-        """Mean cross-entropy in nats, in one call so that the fast path need not hold all the logits."""
+        """Mean cross-entropy in nats."""
         features = self.features(ids)
         if self.objective and self.training:
             return self.objective(self.head(features), targets, features)
-        return linear_cross_entropy(
-            features.flatten(0, 1), self.head.weight, targets.flatten().to(torch.long)
-        )
+        return linear_cross_entropy(features.flatten(0, 1), self.head.weight, targets.flatten().long())
 
     def rehearse(self, ids: Tensor) -> None:
         self.loss(ids, ids)
-
-
-class _WholeModel(InLayer):
-    def __init__(self, slot: str, config: BaseConfig) -> None:
-        super().__init__(slot, config)
-        self.heads = build_for(config).traced.heads
-
-    def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
-        output = self.call(ids.contiguous())
-        output = getattr(output, "logits", output)
-        output = output[0] if isinstance(output, tuple | list) and output else output
-        padded = isinstance(output, Tensor) and output.ndim == 3  # a head may be wider than the vocabulary
-        return self.shaped(
-            output[..., : self.vocab_size] if padded else output, (*ids.shape, self.vocab_size)
-        )
 
 
 class UserModel(Network):
@@ -526,8 +521,8 @@ class UserModel(Network):
     def __init__(self, config: BaseConfig, vocab_size: int, seed: int = 0) -> None:
         super().__init__()
         with self.assembling(config, vocab_size, seed, partial(UserModel, config, vocab_size)):
-            self.model = _WholeModel("model", config)
-            self.objective = fill("loss", config, UserLoss)
+            self.model = fill("model")
+            self.objective = fill("loss")
 
     @property
     def can_cache(self) -> bool:
@@ -546,7 +541,7 @@ class UserModel(Network):
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         if self.objective and self.training:
             return self.objective(self(ids), targets, None)
-        return F.cross_entropy(self(ids).flatten(0, 1), targets.flatten().to(torch.long))
+        return F.cross_entropy(self(ids).flatten(0, 1), targets.flatten().long())
 
     rehearse = LanguageModel.rehearse
 

@@ -1,7 +1,7 @@
 """Watching what a model's attention kernels are given."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from archlab.model.copying import evaluating
 from archlab.model.forward_pass import Mask
+from archlab.model.parts import PartModule
 from archlab.model.transformer import Attention
 
 LONGEST_SAMPLE = 256  # tokens of a row, or measuring would make linear attention quadratic
@@ -20,15 +21,18 @@ Call = tuple[Any, Tensor, Tensor, Tensor, Mask]  # a kernel, and its q, k, v and
 def kernel_calls(model: nn.Module) -> Iterator[list[Call]]:
     """A list that fills with what each attention kernel is given, in order."""
     calls: list[Call] = []
-    kernels = [layer.kernel for layer in model.modules() if isinstance(layer, Attention)]
-    hooks = [
-        k.register_forward_pre_hook(lambda kernel, given: calls.append((kernel, *given))) for k in kernels
-    ]
-    try:
+
+    def note(kernel: Any, inputs: Any) -> None:
+        # One that takes a `Mask` can be given these inputs again, as in `kernel.weights(q, k, mask)`.
+        calls.append(
+            (kernel.own if isinstance(kernel, PartModule) and kernel.raw_inputs else kernel, *inputs)
+        )
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, Attention):
+                hooks.enter_context(layer.kernel.register_forward_pre_hook(note))
         yield calls
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @torch.no_grad()

@@ -3,11 +3,13 @@
 import dis
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from torch import Tensor, nn
 
 from archlab.data import cache
 from archlab.data.corpus import Corpus
@@ -25,6 +27,8 @@ from archlab.model.fingerprint import (
     nested_code,
     version,
 )
+from archlab.model.parts import ATTRIBUTES, PartModule
+from archlab.model.state import from_tensor, unsaved
 from archlab.tasks.parsing.treebank import Treebank
 from archlab.variant import registry
 from archlab.variant.settings import Settings
@@ -147,6 +151,49 @@ def _study_result(old: dict[str, Any]) -> dict[str, Any]:
         "left_out": old.get("left_out", ""),
         "table": {name: column for name, column in old["verdicts"].items() if name != "p"},
     }
+
+
+def may_lack_state(record: Mapping[str, Any]) -> bool:
+    """Format 1 trained a part whose state could not be saved."""
+    return bool(record["format"] == 1)
+
+
+def weights(stored: Mapping[str, Tensor], model: nn.Module, record: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Stored weights under the names that they have in today's model."""
+    if record["format"] > 1:
+        return dict(stored)
+    paths = {old: new for new, old in _first_paths(model)}
+    renamed = {}
+    for key, tensor in stored.items():
+        path, dot, name = key.rpartition(".")
+        renamed[f"{paths.get(path, path)}{dot}{name}"] = tensor
+    modules: Any = model.named_modules()
+    for path, part in modules:
+        attributes = renamed.get(f"{path}.{ATTRIBUTES}") if isinstance(part, PartModule) else None
+        if attributes is not None and unsaved(from_tensor(attributes), part.as_built):
+            warn(f"run {record['id']} could not save all of {part.part.name}, so it may score otherwise")
+    return renamed
+
+
+def _first_paths(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each module's path, and its path in format 1.
+
+    There, an idea's part was not inside `own`, the stack held the passes, and each block of a user's stack
+    lay inside a holder, as `block`.
+    """
+    first, modules = {"": ""}, dict(model.named_modules(remove_duplicate=False))
+    users_stack = getattr(modules.get("stack"), "by_user", False)
+    for path, module in list(modules.items())[1:]:
+        parent, _, name = path.rpartition(".")
+        if path == "passes":
+            first[path] = "stack.refinement"
+        elif name == "own" and isinstance(modules[parent], PartModule) and not modules[parent].by_user:
+            first[path] = first[parent]
+        else:
+            first[path] = f"{first[parent]}.{name}".lstrip(".")
+        if users_stack and "usual_name" in vars(module):
+            first[path] += ".block"
+        yield path, first[path]
 
 
 def with_todays_fingerprints(settings: Settings, given: Sequence[Any] = ()) -> Settings:

@@ -4,7 +4,7 @@ import copy
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,11 @@ from torch import Tensor
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.files import json_hash, read_json, write_atomically
-from archlab.model.code import changed
 from archlab.model.copying import private_copy, uncompiled
 from archlab.model.cost import flops_per_token
 from archlab.model.fingerprint import Fingerprint
 from archlab.model.parts import user_parts
+from archlab.model.state import REMEDY
 from archlab.model.tracing import throwaway
 from archlab.runs.dependencies import Dependencies
 from archlab.seeding import seeded
@@ -30,12 +30,7 @@ from archlab.variant.watching import Watch
 if TYPE_CHECKING:
     from archlab.runs.train import Job
 
-_ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}  # an accelerator's sums differ from one call to the next
-
-
-class Rehearsal(NamedTuple):
-    flops_per_token: int
-    resumable: bool  # whether a checkpoint holds all of its state
+_ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}  # parallel sums differ from one call to the next
 
 
 def _trial(job: "Job", **changes: Any) -> "Job":
@@ -67,24 +62,24 @@ def dependencies_of(job: "Job") -> Dependencies:
     return Dependencies.found(watch, fingerprints)
 
 
-def rehearse(job: "Job", root: Path) -> Rehearsal:
-    """Of a settled job. The answer is kept, for every seed, rate and length of run."""
+def rehearse(job: "Job", root: Path) -> int:
+    """Returns the FLOPs per token of a settled job, which are kept for every seed, rate and length of run."""
     trial = _trial(job)
     path = root / ".audits" / f"{json_hash(['rehearsal', trial.id])[:16]}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return Rehearsal(**read_json(path.read_bytes()))
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return int(read_json(path.read_bytes())["flops_per_token"])
     with throwaway(), torch.inference_mode(False), torch.enable_grad():
         trainer = trial.trainer()
         known = set(trainer.model.parameters())
         for _ in range(2):
             trainer.step()
         _check_parts(trainer.model, known)
-        resumable = _resumes(trainer, trial)
+        _check_resuming(trainer, trial)
         _score_windows(trainer.model, job)
         _check_copy(trainer)
-        found = Rehearsal(flops_per_token(trainer.model, job.settings.max_seq_len), resumable)
-    write_atomically(path, json.dumps(found._asdict()).encode())
-    return found
+        flops = flops_per_token(trainer.model, job.settings.max_seq_len)
+    write_atomically(path, json.dumps({"flops_per_token": flops}).encode())
+    return flops
 
 
 def _check_parts(model: Any, known: set[Tensor]) -> None:
@@ -117,21 +112,36 @@ def _check_copy(trainer: Trainer) -> None:
         )
 
 
-def _resumes(straight: Trainer, job: "Job") -> bool:
-    """Whether one that starts from its state takes the same steps, and no class or global holds any more."""
+def _fingerprints(trainer: Trainer) -> dict[str, str]:
+    """Of each part that a step depends on, by name. They cover its globals and class attributes."""
+    parts = trainer.settings.user_parts()
+    return {
+        x.name: Fingerprint(trainer.code[x.code]).digest for x in parts if x.slot not in ("task", "monitor")
+    }
+
+
+def _check_resuming(straight: Trainer, job: "Job") -> None:
+    """One that starts from its state must take the same steps, with the same globals."""
     resumed = job.trainer()
-    whole = resumed.restore(
-        copy.deepcopy({k: {n: x.detach() for n, x in its.items()} for k, its in straight.state().items()}),
-        [*straight.history],
-    )
+    state = {k: {name: x.detach() for name, x in its.items()} for k, its in straight.state().items()}
+    resumed.restore(copy.deepcopy(state), [*straight.history])
+    unlike = _fingerprints(straight).items() - _fingerprints(resumed).items()
     ours, theirs = ([trainer.step() for _ in range(2)] for trainer in (straight, resumed))
-    allowed = 0 if straight.device.type == "cpu" else _ROUNDING[job.settings.precision]
-    gaps = (
-        abs(a[x] - b[x]) > allowed * abs(a[x])
-        for a, b in zip(ours, theirs, strict=True)
-        for x in ("loss", "grad_norm")
-    )
-    return whole and not any(gaps) and not changed(dict(straight.code))
+    # A cache has filled up again by now, but a count is still behind.
+    for name, _ in _fingerprints(straight).items() - _fingerprints(resumed).items():
+        if name in dict(unlike):
+            raise ArchlabError(
+                f"{name} keeps state in a global, a closure or a class attribute, which cannot be saved; "
+                f"{REMEDY}"
+            )
+    allowed = _ROUNDING[job.settings.precision]
+    for one, other in zip(ours, theirs, strict=True):
+        if any(abs(one[x] - other[x]) > allowed * abs(one[x]) for x in ("loss", "grad_norm")):
+            names = " and ".join(dict.fromkeys(part.name for part in job.settings.user_parts()))
+            raise ArchlabError(
+                f"a run with {names} takes other steps once it is "
+                f"resumed, so it has state that cannot be saved, or draws with no seed; {REMEDY}"
+            )
 
 
 def try_scoring(job: "Job", length: int) -> None:

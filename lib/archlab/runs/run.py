@@ -165,7 +165,7 @@ class Run:
         model = make_parser(self.tokenizer, settings) if parses else make_language_model(settings.model, size)
         checkpoint = self._checkpoint() if self.status == "unfinished" else None
         if checkpoint:
-            model.load_state_dict(checkpoint[0]["model"])
+            model.load_state_dict(migrate.weights(checkpoint[0]["model"], model, self._record))
         elif self._record["status"] == "unfinished":
             raise ArchlabError(
                 f"run {self.id} has saved no weights yet; train the same settings to resume it"
@@ -173,15 +173,13 @@ class Run:
         else:
             path = self._folder.checked(store.WEIGHTS, self._record)
             try:
-                safetensors.torch.load_model(model, path)
+                model.load_state_dict(migrate.weights(safetensors.torch.load_file(path), model, self._record))
             except RuntimeError as error:
                 if not self._given:
                     raise
                 raise ArchlabError(
                     f"the weights of run {self.id} do not fit {' and '.join(map(name_of, self._given))}"
                 ) from error
-        for name in {part.part.name for part in user_parts(model) if part.lost_state}:
-            warn(f"{name} had state that run {self.id} could not save, so this model may score otherwise")
         return model.eval()
 
     @cached_property
@@ -301,8 +299,8 @@ class Run:
 
     def _check_whole(self, model: Any, task: Any) -> None:
         """A user's part may have kept state that no run saves, so its model must first repeat its score."""
-        parts = sorted(user_parts(model), key=lambda part: not part.lost_state)
-        if parts and (parts[0].lost_state or IN_TRAINING in self._record.get("leaks", {})):
+        parts = user_parts(model)
+        if parts and (migrate.may_lack_state(self._record) or IN_TRAINING in self._record.get("leaks", {})):
             again = score(task, model, "valid").scores["loss"]
             if not math.isclose(again, self._record["scores"]["valid"]["loss"], abs_tol=1e-4):
                 raise ArchlabError(

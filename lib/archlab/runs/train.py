@@ -25,7 +25,7 @@ from archlab.runs.curve import validation_curve
 from archlab.runs.dependencies import UnforeseenError
 from archlab.runs.job import CorpusLike as CorpusLike
 from archlab.runs.job import Job as Job
-from archlab.runs.rehearsal import Rehearsal, rehearse
+from archlab.runs.rehearsal import rehearse
 from archlab.runs.run import IN_TRAINING, Run
 from archlab.training import hardware
 from archlab.training.loop import Callback, Trainer
@@ -93,18 +93,13 @@ def execute(
             return Run(folder.path, ended)
         if job.dependencies.digests:
             tracing.forget()
-        tried = ranks.from_first(lambda: rehearse(job, root)) if job.code else None
+        flops = ranks.from_first(lambda: rehearse(job, root)) if job.code else None
         trainer = _watched(job, partial(job.trainer, ranks))
-        record = _new_record(job, trainer.model, tried)
+        record = _new_record(job, trainer.model, flops)
         record["hardware"] |= {"processes": ranks.size} if ranks.size > 1 else {}
         checkpoint = ranks.from_first(lambda: folder.load_checkpoint(mend=True))
-        if checkpoint and not ((tried is None or tried.resumable) and trainer.restore(*checkpoint)):
-            warn(
-                f"run {job.id} starts again, since a part of {job.variant} keeps state that cannot be saved, "
-                "such as a global, an iterator or a new object; keep numbers and tensors on `self`"
-            )
-            trainer = job.trainer(ranks) if trainer.history else trainer
-        elif checkpoint:
+        if checkpoint:
+            trainer.restore(*checkpoint)
             # Sums are split by thread, so an exact resume needs the count the run began with.
             before = ranks.from_first(folder.record) or record
             record["hardware"]["threads"], record["created"] = (
@@ -145,7 +140,7 @@ def _ended_meanwhile(folder: store.RunFolder) -> dict[str, Any] | None:
         return None
 
 
-def _new_record(job: Job, model: torch.nn.Module, tried: Rehearsal | None) -> dict[str, Any]:
+def _new_record(job: Job, model: torch.nn.Module, flops: int | None) -> dict[str, Any]:
     machine = hardware.describe_machine(job.settings.device)
     return {
         "format": store.FORMAT,
@@ -160,9 +155,7 @@ def _new_record(job: Job, model: torch.nn.Module, tried: Rehearsal | None) -> di
         "versions": {"archlab": __version__, **job.versions},
         "hardware": machine if job.settings.fast else machine | {"fp32_matmul": "default"},
         "parameters": count_parameters(model),
-        "flops_per_token": tried.flops_per_token
-        if tried
-        else flops_per_token(model, job.settings.max_seq_len),
+        "flops_per_token": flops if flops is not None else flops_per_token(model, job.settings.max_seq_len),
         "scores": {},
         "sha256": {},
     }

@@ -31,7 +31,9 @@ class Hook:
         return blamed(self.slot, self.name, what, self.part, method if isinstance(self.part, type) else "")
 
     def fault(self, what: str) -> PartError:
-        method = ("forward" if isinstance(self.own, nn.Module) else "__call__") * isinstance(self.part, type)
+        method = ""
+        if isinstance(self.part, type):
+            method = "forward" if isinstance(self.own, nn.Module) else "__call__"
         return fault(self.slot, self.name, what, line_of(self.part, method, returning=True))
 
     def __call__(self, *given: Any, **offered: Any) -> Any:

@@ -1,4 +1,8 @@
-"""The one training loop. A task supplies batches, a loss and a score."""
+"""The one training loop. A task supplies batches, a loss and a score.
+
+Read down from `Trainer.step`: it finds the gradients, updates the weights, and then measures. `Backprop`,
+further down, is the forward and backward pass itself.
+"""
 
 import math
 import signal
@@ -8,15 +12,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
-from archlab.model import state as attributes
-from archlab.model.parts import state_kept, user_parts
-from archlab.model.transformer import auxiliary_losses
+from archlab.model.parts import auxiliary_losses, state_kept, user_parts
+from archlab.model.slots import attributes_of
+from archlab.model.state import REMEDY, Snapshots, from_tensor, set_switches, switches, to_tensor, unsaved
 from archlab.seeding import replay_point, seeded
 from archlab.training.config import IGNORED, TrainingConfig
 from archlab.training.fast import computing
@@ -29,60 +34,6 @@ from archlab.training.scoring import Scored, score
 RULE_STATE = "feedback"  # what a rule's matrices are called in a checkpoint and in a run's folder
 Batch = tuple[Tensor, ...]
 Loss = Callable[[Any, Batch], Tensor]
-
-
-class Rule(ABC):
-    def __init__(self, settings: TrainingConfig) -> None:
-        self.settings = settings
-        self.matrices: dict[str, Tensor] = {}  # what a rule must store
-        self.auxiliary: list[Tensor] = []  # the auxiliary losses of the step, for its history
-        self._computing = partial(computing, torch.device(settings.device), settings.precision, settings.fast)
-
-    @abstractmethod
-    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
-        """Add the batch's gradients to `.grad` and return its loss, both over the step's number of `parts`.
-
-        Without a `step` it is a measurement, and the rule stays as it was.
-        """
-
-    def _sum(self, extras: list[Tensor], parts: float) -> Tensor:
-        """A batch's auxiliary losses, as its share of the step's."""
-        total = sum(extras[1:], extras[0]) / parts
-        self.auxiliary.append(total.detach())
-        return total
-
-
-class Backprop(Rule):
-    """One forward pass. A user's `hook(model, loss)` may then fill the gradients in place of `backward`."""
-
-    def __init__(self, loss: Loss, settings: TrainingConfig, hook: Hook | None = None) -> None:
-        super().__init__(settings)
-        self._loss, self.hook = loss, hook
-
-    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
-        with self._computing(), auxiliary_losses(model) as extras:
-            loss = self._loss(model, batch) / parts
-        total = loss + self._sum(extras, parts) if extras else loss
-        if self.hook is None:
-            total.backward()
-            return loss.detach()
-        earlier = {weight: weight.grad for weight in model.parameters() if weight.grad is not None}
-        model.zero_grad()  # a rule may assign to `.grad`, which would lose the step's earlier batches
-        self.hook(model, total, batch=batch, step=step)
-        if all(weight.grad is None for weight in model.parameters()):
-            raise self.hook.fault("should leave gradients in the parameters' `.grad`,")
-        for weight, gradient in earlier.items():
-            weight.grad = gradient if weight.grad is None else gradient + weight.grad
-        return loss.detach()
-
-
-def make_rule(model: Any, loss: Loss, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> Rule:
-    """A subclass of `Rule` takes the whole step over. Its constructor may ask for `model`."""
-    for hook in hooks("learning_rule", settings, loaded, model=model):
-        return hook.own if isinstance(hook.own, Rule) else Backprop(loss, settings, hook)
-    return Backprop(loss, settings)
-
-
 Row = dict[str, float]
 Callback = Callable[[nn.Module, Row], Mapping[str, float] | None]
 
@@ -118,6 +69,9 @@ class Trainer:
         self._hooks = {
             slot: hooks(slot, settings, self.code) for slot in ("before_step", "penalty", "monitor")
         }
+        every_hook = self.optimizers.hook, self.rule.made_from, *chain(*self._hooks.values())
+        self._users_hooks = [hook for hook in every_hook if hook and hook.users]
+        self._as_built = {hook: self._attributes_of(hook) for hook in self._users_hooks}
         self._seeded = partial(seeded, settings.seed, device=self.device, libraries=bool(self.code))
         self.history: list[Row] = []
         self.between_steps = True  # whether state() and history agree, and so may be saved
@@ -125,6 +79,7 @@ class Trainer:
         self._best: dict[str, Tensor] = {}
 
     def step(self, callbacks: Sequence[Callback] = ()) -> Row:
+        """Learn from the next batches, measure, and add a row to the history."""
         with _interrupt_deferred():
             self.between_steps = False
             with self._seeded("dropout", len(self.history)), true_fp32(self.device, self.settings.precision):
@@ -139,6 +94,7 @@ class Trainer:
         return row
 
     def _learn(self) -> Row:
+        """Find the gradients, and let the optimizers move the weights."""
         began, settings, index = time.perf_counter(), self.settings, len(self.history)
         self.model.zero_grad()
         for hook in self._hooks["before_step"]:
@@ -198,6 +154,7 @@ class Trainer:
         return torch.stack([loss, sum(self.rule.auxiliary, torch.zeros_like(loss))])
 
     def _learned_locally(self) -> Iterator[Tensor]:
+        """What each process has learned from its own rows alone."""
         for layer in self.model.modules():
             kept = (x for name, x in layer._buffers.items() if name not in layer._non_persistent_buffers_set)
             yield from (x for x in kept if x is not None)
@@ -205,6 +162,8 @@ class Trainer:
 
     def _moved(self, batch: Batch) -> Batch:
         return tuple(part.to(self.device, non_blocking=self.device.type == "cuda") for part in batch)
+
+    # Measuring, which must not change training
 
     def _diagnose(self, row: Row) -> None:
         """Of the weights after this step, on the next batch, so on text that they were not just fitted to."""
@@ -253,6 +212,8 @@ class Trainer:
         if isinstance(measured, Mapping):
             row |= _new_numbers(measured, row)
 
+    # Stopping
+
     def _estimates(self) -> list[float]:
         return [row["val_loss"] for row in self.history if "val_loss" in row]
 
@@ -277,39 +238,109 @@ class Trainer:
         """Leave the final weights, or the best if early stopping kept any, and score them on validation."""
         self.between_steps = False
         self.optimizers.finish()
+        self._check_state(outside_model=False)
         if self._best:
             self.model.load_state_dict(self._best)
         return self.ranks.from_first(lambda: score(self.task, self.model, "valid"))
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        state = {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
-        snapshots = attributes.Snapshots(dict(self.model.named_parameters()))
-        held = {slot: attributes.to_tensor(snapshots.take(x)) for slot, x in self._users_state().items()}
-        if self.code:
-            held["model"] = attributes.to_tensor(snapshots.take(attributes.switches(self.model)))
-        return state | {RULE_STATE: self.rule.matrices, "hooks": held}
+    # Checkpoints
 
-    def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> bool:
-        """Returns whether all was put back. A user's part may have made something that cannot be."""
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """All that `restore` needs beside the history."""
+        self._check_state()
+        snapshots = self._snapshots()
+        users = {hook.slot: to_tensor(snapshots.take(attributes_of(hook.own))) for hook in self._users_hooks}
+        if self.code:
+            users["model"] = to_tensor(switches(self.model))
+        found = {"model": self.model.state_dict(), "optimizer": self.optimizers.state(), "best": self._best}
+        return found | {RULE_STATE: self.rule.matrices, "hooks": users}
+
+    def restore(self, state: dict[str, dict[str, Tensor]], history: list[Row]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizers.restore(state.get("optimizer", {}))
         for place, matrix in state.get(RULE_STATE, {}).items():
             self.rule.matrices[place].copy_(matrix)
-        snapshots = attributes.Snapshots(dict(self.model.named_parameters()), self.device)
-        for slot, held in self._users_state().items():
-            snapshots.put(attributes.from_tensor(state["hooks"][slot]), held)
-        if "model" in state.get("hooks", {}):
-            attributes.set_switches(
-                self.model, snapshots.put(attributes.from_tensor(state["hooks"]["model"]))
-            )
+        for hook in self._users_hooks:
+            self._snapshots().put(from_tensor(state["hooks"][hook.slot]), attributes_of(hook.own))
+        if self.code:
+            set_switches(self.model, from_tensor(state["hooks"]["model"]))
         self._best, self.history = state.get("best", {}), history
-        return not snapshots.lossy and not any(part.lost_state for part in user_parts(self.model))
 
-    def _users_state(self) -> dict[str, dict[str, Any]]:
-        """The attributes of each of the user's objects that is outside the model."""
-        found = [getattr(holder, "hook", None) for holder in (self.optimizers, self.rule)]
-        found += [hook for its in self._hooks.values() for hook in its]
-        return {hook.slot: vars(hook.own) for hook in found if hook and hook.users}
+    def _snapshots(self) -> Snapshots:
+        return Snapshots(dict(self.model.named_parameters()), self.device)
+
+    def _attributes_of(self, hook: Hook) -> dict[str, Any]:
+        take = self._snapshots().take
+        return {name: take(value, (id(hook.own),)) for name, value in attributes_of(hook.own).items()}
+
+    def _check_state(self, outside_model: bool = True) -> None:
+        """Refuse a user's part that has made something which cannot be stored."""
+        found = [
+            (part.part.name, unsaved(part.attributes(), part.as_built)) for part in user_parts(self.model)
+        ]
+        for hook in self._users_hooks if outside_model else ():
+            found.append((hook.name, unsaved(self._attributes_of(hook), self._as_built[hook])))
+        for name, attribute in found:
+            if attribute:
+                raise ArchlabError(f"{name} keeps state in `self.{attribute}` that cannot be saved; {REMEDY}")
+
+
+class Rule(ABC):
+    """How a batch's loss becomes gradients."""
+
+    made_from: Hook | None = None  # the part in the `learning_rule` slot
+
+    def __init__(self, settings: TrainingConfig) -> None:
+        self.settings = settings
+        self.matrices: dict[str, Tensor] = {}  # what a rule must store
+        self.auxiliary: list[Tensor] = []  # the auxiliary losses of the step, for its history
+        self._computing = partial(computing, torch.device(settings.device), settings.precision, settings.fast)
+
+    @abstractmethod
+    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
+        """Add the batch's gradients to `.grad` and return its loss, both over the step's number of `parts`.
+
+        Without a `step` it is a measurement, and the rule stays as it was.
+        """
+
+    def _sum(self, extras: list[Tensor], parts: float) -> Tensor:
+        """A batch's auxiliary losses, as its share of the step's."""
+        total = sum(extras[1:], extras[0]) / parts
+        self.auxiliary.append(total.detach())
+        return total
+
+
+class Backprop(Rule):
+    """One forward pass. A user's `hook(model, loss)` may then fill the gradients in place of `backward`."""
+
+    def __init__(self, loss: Loss, settings: TrainingConfig, hook: Hook | None = None) -> None:
+        super().__init__(settings)
+        self._loss, self.hook = loss, hook
+
+    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
+        with self._computing(), auxiliary_losses(model) as extras:
+            loss = self._loss(model, batch) / parts
+        total = loss + self._sum(extras, parts) if extras else loss
+        if self.hook is None:
+            total.backward()
+            return loss.detach()
+        earlier = {weight: weight.grad for weight in model.parameters() if weight.grad is not None}
+        model.zero_grad()  # a rule may assign to `.grad`, which would lose the step's earlier batches
+        self.hook(model, total, batch=batch, step=step)
+        if all(weight.grad is None for weight in model.parameters()):
+            raise self.hook.fault("should leave gradients in the parameters' `.grad`,")
+        for weight, gradient in earlier.items():
+            weight.grad = gradient if weight.grad is None else gradient + weight.grad
+        return loss.detach()
+
+
+def make_rule(model: Any, loss: Loss, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> Rule:
+    """A subclass of `Rule` takes the whole step over. Its constructor may ask for `model`."""
+    for hook in hooks("learning_rule", settings, loaded, model=model):
+        rule = hook.own if isinstance(hook.own, Rule) else Backprop(loss, settings, hook)
+        rule.made_from = hook
+        return rule
+    return Backprop(loss, settings)
 
 
 def _targets(batch: Batch) -> int:

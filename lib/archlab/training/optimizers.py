@@ -235,20 +235,24 @@ class Optimizers:
 
     def state(self) -> dict[str, Tensor]:
         """Flat tensors named `parameter/moment`. A user's optimizer is saved whole, with the other hooks."""
+        if self.hook:
+            return {}
         return {
             f"{name}/{moment}": value
-            for part in self._parts * (not self.hook)
+            for part in self._parts
             for name, parameter in self._parameters.items()
             for moment, value in part.state.get(parameter, {}).items()
             if value is not None
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        if self.hook:
+            return
         by_parameter: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, value in state.items():
             name, moment = key.split("/")
             by_parameter[id(self._parameters[name])][moment] = value
-        for part in self._parts * (not self.hook):
+        for part in self._parts:
             owned = [id(parameter) for group in part.param_groups for parameter in group["params"]]
             saved = {index: by_parameter[key] for index, key in enumerate(owned) if key in by_parameter}
             part.load_state_dict(part.state_dict() | {"state": saved})

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError, unknown
-from archlab.model.parts import PartModule, user_parts
+from archlab.model.parts import PartModule, all_parts
 from archlab.model.start import matrices
 from archlab.model.transformer import Block
 from archlab.training.config import TrainingConfig
@@ -72,7 +72,7 @@ def _chosen(part: PartModule) -> Iterator[tuple[Tensor, str]]:
 
 def by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     """The parameters that learn. Each rule below overrides those before it."""
-    parts, modules = user_parts(model), list(model.modules())
+    parts, modules = all_parts(model), list(model.modules())
     inside = (layer for block in modules if isinstance(block, Block) for layer in block.modules())
     role: dict[Any, str] = {layer.weight: "matrix" for layer in inside if isinstance(layer, nn.Linear)}
     role |= {weight: "matrix" for part in parts for weight in _hidden(part)}

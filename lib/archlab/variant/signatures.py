@@ -15,7 +15,6 @@ from archlab.errors import ArchlabError
 from archlab.model.blame import fault, line_of
 from archlab.model.config import ModelConfig
 from archlab.model.fingerprint import Fingerprint
-from archlab.model.reusable import Attention
 from archlab.model.slots import (
     SLOTS,
     asked,
@@ -26,6 +25,7 @@ from archlab.model.slots import (
     underlying,
     unset_arguments,
 )
+from archlab.model.transformer import Attention
 
 _POSITIONS = ("embed", "rotate", "bias")
 _DERIVED = {"head_dim", "layer_index", "vocab_size", "common", "config", "settings"}

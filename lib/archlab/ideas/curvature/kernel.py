@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.ideas.curvature import CurvatureConfig, CurvatureStart
+from archlab.ideas.curvature import CurvatureStart
 from archlab.ideas.curvature.fast import CurvedAttention, Layout
 from archlab.ideas.curvature.geodesic import distances, pattern, place
 from archlab.model.forward_pass import Mask
-from archlab.model.transformer import SoftmaxKernel
 from archlab.model.watch import sampled_calls
 from archlab.training.fast.shortcut import is_ordinary
 
@@ -26,10 +25,10 @@ def starting_rho(start: CurvatureStart, n_heads: int) -> Tensor:
     ]
 
 
-class GeometricKernel(SoftmaxKernel):
+class GeometricKernel(nn.Module):
     """softmax(−distance(scale·q, scale·k) / τ) v, where each head has its own curvature κ and τ."""
 
-    takes_bias = False
+    raw_inputs = True
 
     def __init__(
         self,
@@ -39,8 +38,8 @@ class GeometricKernel(SoftmaxKernel):
         scale: float = 1.0,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__(dropout)
-        self.scale = scale
+        super().__init__()
+        self.scale, self.dropout = scale, dropout
         self.rho = nn.Parameter(rho.clone(), requires_grad=learn)
         self.log_temperature = nn.Parameter(torch.full_like(rho, math.log(temperature)))
 
@@ -103,11 +102,21 @@ class GeometricKernel(SoftmaxKernel):
         return q.to(wide), k.to(wide), self.curvature.to(wide)[:, None, None]
 
 
-def make_kernel(config: CurvatureConfig) -> GeometricKernel:
-    length = config.init_std * (config.d_model * config.head_dim) ** 0.5  # of q and k, as they start
-    rho, scale = starting_rho(config.curvature_start, config.n_heads), config.point_scale / length
+def make_kernel(
+    n_heads: int,
+    head_dim: int,
+    *,
+    curvature_start: CurvatureStart,
+    learn_curvature: bool,
+    point_scale: float,
+    distance_temperature: float,
+    init_std: float,
+    attention_dropout: float,
+) -> GeometricKernel:
+    length = init_std * (n_heads * head_dim * head_dim) ** 0.5  # of q and k, as they start
+    rho = starting_rho(curvature_start, n_heads)
     return GeometricKernel(
-        rho, config.learn_curvature, config.distance_temperature, scale, config.attention_dropout
+        rho, learn_curvature, distance_temperature, point_scale / length, attention_dropout
     )
 
 

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.ideas.depth_as_time import DepthConfig
 from archlab.model.transformer import EPS
 
 _WAVES, _CODE = 32, 64  # S and E
@@ -77,11 +76,11 @@ class GivenNorm(nn.Module):
     gain: Tensor
     shift: Tensor
 
-    def __init__(self, config: DepthConfig) -> None:
+    def __init__(self, d_model: int, norm: str) -> None:
         super().__init__()
-        self.centred = config.norm == "layer"
-        self.register_buffer("gain", torch.ones(config.d_model), persistent=False)
-        self.register_buffer("shift", torch.zeros(config.d_model), persistent=False)
+        self.centred = norm == "layer"
+        self.register_buffer("gain", torch.ones(d_model), persistent=False)
+        self.register_buffer("shift", torch.zeros(d_model), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.centred:

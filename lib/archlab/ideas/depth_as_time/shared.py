@@ -4,7 +4,7 @@ Norms, gates and generated matrices all fold into an ordinary block's weights, s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from archlab.ideas.depth_as_time import DepthConfig
 from archlab.ideas.depth_as_time.generators import Gates, GivenNorm, Offsets, time_embedding
-from archlab.model.forward_pass import Cache, Mask, TokenSubset
-from archlab.model.transformer import make_block, make_passes
+from archlab.ideas.depth_as_time.state_space import StateSpace
 
 Weights = dict[str, Tensor]
 _NORMS = ("attention_norm", "feed_forward_norm")
@@ -31,14 +29,14 @@ _GATED = {
 
 
 class _Timed(nn.Module, ABC):
-    def __init__(self, config: DepthConfig) -> None:
+    def __init__(self, time_scale: float, time_constant: bool) -> None:
         super().__init__()
-        self.config = config
+        self.time_scale, self.time_constant = time_scale, time_constant
         self._held: list[Weights] | None = None
 
     def embedded(self, times: Tensor) -> Tensor:
-        times = torch.ones_like(times) if self.config.time_constant else times
-        return time_embedding(times, self.config.time_scale).to(next(self.parameters()))
+        times = torch.ones_like(times) if self.time_constant else times
+        return time_embedding(times, self.time_scale).to(next(self.parameters()))
 
     @abstractmethod
     def _generate(self) -> list[Weights]: ...
@@ -65,10 +63,10 @@ class _Timed(nn.Module, ABC):
 class FinalNorm(_Timed):
     """The temporal norm before the head, at t = 1."""
 
-    def __init__(self, config: DepthConfig) -> None:
-        super().__init__(config)
-        self.norm = GivenNorm(config)
-        self.offsets = Offsets(dict.fromkeys(("gain", "shift"), (config.d_model,)))
+    def __init__(self, d_model: int, *, norm: str, time_scale: float, time_constant: bool) -> None:
+        super().__init__(time_scale, time_constant)
+        self.norm = GivenNorm(d_model, norm)
+        self.offsets = Offsets(dict.fromkeys(("gain", "shift"), (d_model,)))
 
     def _generate(self) -> list[Weights]:
         offsets = self.offsets(self.embedded(torch.ones(1)))
@@ -85,17 +83,32 @@ class Shared(_Timed):
     `n_steps` may be changed after training: the branches are then scaled to cover the same span of time.
     """
 
-    def __init__(self, config: DepthConfig) -> None:
-        super().__init__(config)
-        block: Any = make_block(config, 0)
-        self.block, block.parallel = block, config.depth == "ode"
-        self.n_steps, self.refinement = config.n_layers, make_passes(config)
-        varying = [*_NORMS] if config.depth != "tied" else []
+    raw_inputs = True  # it mixes no tokens itself, so halted ones need not pass through it
+
+    def __init__(
+        self,
+        make_block: Callable[[], Any],
+        n_layers: int,
+        *,
+        d_model: int,
+        depth: str,
+        gates: str,
+        norm: str,
+        time_scale: float,
+        time_constant: bool,
+    ) -> None:
+        super().__init__(time_scale, time_constant)
+        self.depth, self.n_layers, self.n_steps = depth, n_layers, n_layers
+        self.block = make_block()
+        self.block.parallel = depth == "ode"
+        has_states = any(isinstance(layer, StateSpace) for layer in self.block.modules())
+        self._feed_forward = "feed_forward.own." if has_states else "feed_forward."  # where its weights are
+        varying = [*_NORMS] if depth != "tied" else []
         for name in varying:
-            setattr(self.block, name, GivenNorm(config))
-        if config.depth == "ode":
-            varying += _LINEAR[:2] if config.feed_forward == "ssm" else _LINEAR
-        if varying and config.feed_forward == "ssm":
+            setattr(self.block, name, GivenNorm(d_model, norm))
+        if depth == "ode":
+            varying += _LINEAR[:2] if has_states else _LINEAR
+        if varying and has_states:
             varying.append("feed_forward")
         shapes = {name: tuple(value.shape) for name, value in self._usual().items()}
         self.offsets = nn.ModuleList(
@@ -103,13 +116,18 @@ class Shared(_Timed):
             for part in varying
         )
         self.gates = None
-        if config.depth == "gated" and config.gates != "none":
+        if depth == "gated" and gates != "none":
             widths = {gate: shapes[names[0]][-1] for gate, names in _GATED.items()}
-            self.gates = Gates(widths, config.gates == "mlp")
+            self.gates = Gates(widths, gates == "mlp")
 
     def _usual(self) -> Weights:
+        """The block's own weights. A state space's are named as a feed-forward's are."""
         named = (*self.block.named_parameters(), *self.block.named_buffers())
-        return {name: value for name, value in named if name.startswith((*_NORMS, *_LINEAR, "feed_forward."))}
+        return {
+            name.replace(self._feed_forward, "feed_forward."): value
+            for name, value in named
+            if name.startswith((*_NORMS, *_LINEAR, "feed_forward."))
+        }
 
     def weights_at(self, times: Tensor) -> Weights:
         """[N] -> each of the block's weights that depends on t, as [N, ...]."""
@@ -123,23 +141,19 @@ class Shared(_Timed):
 
     def _generate(self) -> list[Weights]:
         weights = self.weights_at(torch.arange(1, self.n_steps + 1, dtype=torch.float64) / self.n_steps)
-        dt = (1 if self.config.depth == "ode" else self.config.n_layers) / self.n_steps
+        dt = (1 if self.depth == "ode" else self.n_layers) / self.n_steps
         for name, usual in self._usual().items():
             if dt != 1 and name.startswith(_ADDED):
                 weights[name] = dt * weights.get(name, usual.expand(self.n_steps, *usual.shape))
         steps = {name: values.unbind() for name, values in weights.items()}
         return [{name: values[i] for name, values in steps.items()} for i in range(self.n_steps)]
 
-    def step(self, weights: Weights, *given: Any) -> Tensor:
-        moved: Tensor = functional_call(self.block, weights, given, tie_weights=False)
-        return moved
+    def step(self, weights: Weights, x: Tensor) -> Tensor:
+        """[B, T, D] -> [B, T, D], by the block with these weights."""
+        weights = {name.replace("feed_forward.", self._feed_forward): w for name, w in weights.items()}
+        return functional_call(self.block, weights, (x,), tie_weights=False)
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
-        schedule = self.schedule()
-
-        def once(x: Tensor, mask: Mask, cache: Cache | TokenSubset | None) -> Tensor:
-            for weights in schedule:
-                x = self.step(weights, x, mask, cache)
-            return x
-
-        return self.refinement(once, x, mask, cache) if self.refinement else once(x, mask, cache)
+    def forward(self, x: Tensor) -> Tensor:
+        for weights in self.schedule():
+            x = self.step(weights, x)
+        return x

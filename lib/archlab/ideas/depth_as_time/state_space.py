@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
-from archlab.ideas.depth_as_time import DepthConfig
-from archlab.model.forward_pass import Cache, Mask, TokenSubset, unwrap
+from archlab.model.forward_pass import Mask
 
 _CHUNK = 32
 _FORGOTTEN = -60.0  # exp of less than this would soon be denormal, which some processors are slow at
@@ -31,29 +30,34 @@ def scan(u: Tensor, rate: Tensor) -> Tensor:
 class StateSpace(nn.Module):
     """h_n = exp(ΔA) ⊙ h_(n−1) + Δ ⊙ Bx_n and y_n = Ch_n + D ⊙ x_n. B is `up`, C is `out` and D is `skip`."""
 
-    def __init__(self, config: DepthConfig) -> None:
-        super().__init__()
-        self.up = nn.Linear(config.d_model, config.ssm_states, bias=False)
-        self.out = nn.Linear(config.ssm_states, config.d_model, bias=False)
-        self.skip = nn.Parameter(torch.zeros(config.d_model))
-        # A starts at −1 and Δ from 0.03 to 3, so that states remember from one token to about thirty.
-        self.decay = nn.Parameter(torch.ones(config.ssm_states).expm1().log())
-        self.interval = nn.Parameter(torch.logspace(-1.5, 0.5, config.ssm_states).expm1().log())
+    raw_inputs = True
 
-    def forward(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:
+    def __init__(self, d_model: int, *, ssm_states: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(d_model, ssm_states, bias=False)
+        self.out = nn.Linear(ssm_states, d_model, bias=False)
+        self.skip = nn.Parameter(torch.zeros(d_model))
+        # A starts at −1 and Δ from 0.03 to 3, so that states remember from one token to about thirty.
+        self.decay = nn.Parameter(torch.ones(ssm_states).expm1().log())
+        self.interval = nn.Parameter(torch.logspace(-1.5, 0.5, ssm_states).expm1().log())
+
+    def forward(self, x: Tensor, mask: Mask) -> Tensor:
         """[B, T, D] -> [B, T, D]. A padded token adds nothing to the state."""
+        return self.forward_cached(x, mask, {})
+
+    def forward_cached(self, x: Tensor, mask: Mask, state: dict[str, Tensor]) -> Tensor:
         if mask.custom is not None:
             raise ArchlabError("a state-space layer sums over all earlier tokens, so it takes no custom mask")
-        subset, cache = unwrap(cache)
+        subset = mask.subset
         u = subset.spread(self.up(x)) if subset else self.up(x)
         if mask.padding is not None:
             u = u.masked_fill(mask.padding[:, -u.shape[1] :, None], 0.0)
         with torch.autocast(x.device.type, enabled=False):
             interval = F.softplus(self.interval) + 1e-4
-            u, memory = (u * interval).permute(2, 0, 1), {} if cache is None else cache.slot()
+            u = (u * interval).permute(2, 0, 1)
             length = u.shape[-1]
-            u = torch.cat([memory["h"], u], -1) if memory else u
+            u = torch.cat([state["h"], u], -1) if state else u
             h = scan(u, -interval * F.softplus(self.decay))[..., -length:]
-            memory["h"] = h[..., -1:]
+            state["h"] = h[..., -1:]
         h = h.permute(1, 2, 0).contiguous()
         return self.out(subset.gather(h) if subset else h).addcmul(x, self.skip)

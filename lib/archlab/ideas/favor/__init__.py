@@ -19,10 +19,6 @@ class FavorConfig(BaseConfig):
     feature_kind: FeatureKind = Field("orthogonal", description="antithetic is orthogonal, in ± pairs.")
     local_window: int = Field(0, ge=0, le=2**16, description="Nearest keys that FAVOR+ weighs exactly.")
 
-    @property
-    def feature_count(self) -> int:
-        return 4 * self.head_dim if self.n_features is None else self.n_features
-
     def spelt_out(self) -> set[str]:
         return super().spelt_out() | ({"n_features"} if self.n_features == 4 * self.head_dim else set())
 
@@ -32,7 +28,7 @@ class FavorConfig(BaseConfig):
             raise ValueError(
                 "FAVOR+ never forms the attention weights, so attention_dropout cannot drop them"
             )
-        if self.attention == "favor" and not self.feature_count and not self.local_window:
+        if self.attention == "favor" and self.n_features == 0 and not self.local_window:
             raise ValueError("n_features=0 leaves only the exact window, so it needs local_window")
         return self
 

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
-from archlab.ideas.favor import FavorConfig, FeatureKind
+from archlab.ideas.favor import FeatureKind
 from archlab.ideas.favor.features import Features, draw_directions, features
 from archlab.model.forward_pass import Mask
 from archlab.options import Options
@@ -45,6 +45,7 @@ class FavorKernel(nn.Module):
     That mix of local and random parts follows Scatterbrain (Chen et al., arXiv:2110.15343).
     """
 
+    raw_inputs = True
     directions: Tensor
 
     def __init__(
@@ -75,7 +76,7 @@ class FavorKernel(nn.Module):
             state = keys.shape.mT @ (values * (keys.level - top).exp())
             return Sums(features(_wide(q), self.directions).shape @ state, top).mean().to(v.dtype)
 
-    def step(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, state: dict[str, Any]) -> Tensor:
+    def forward_cached(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, state: dict[str, Any]) -> Tensor:
         """`forward` for the next tokens. `state` stays one size however many came before."""
         if mask.custom is not None:
             raise ArchlabError("FAVOR+ keeps only sums of earlier keys, so it cannot cache a custom mask")
@@ -142,8 +143,12 @@ class FavorKernel(nn.Module):
         return far if near is None else near.plus(Sums(far.totals, far.level + queries.level))
 
 
-def make_kernel(config: FavorConfig) -> FavorKernel:
-    return FavorKernel(config.head_dim, config.feature_count, config.feature_kind, config.local_window)
+def make_kernel(
+    n_heads: int, head_dim: int, *, n_features: int | None, feature_kind: FeatureKind, local_window: int
+) -> FavorKernel:
+    return FavorKernel(
+        head_dim, 4 * head_dim if n_features is None else n_features, feature_kind, local_window
+    )
 
 
 def redraw(model: Any, step: int, seed: int, redraw_every: int) -> None:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from archlab.ideas.feedback import FeedbackTraining
 from archlab.ideas.feedback.matrices import Feedback
-from archlab.model.forward_pass import Mask
-from archlab.model.parts import user_parts
-from archlab.model.transformer import auxiliary_losses, linear_cross_entropy
+from archlab.model.parts import auxiliary_losses, user_parts
+from archlab.model.transformer import linear_cross_entropy
 from archlab.seeding import replay_point
 from archlab.training.loop import Batch, Rule
 
@@ -56,8 +55,8 @@ class Blockwise(Rule):
         self.matrices = self._feedback.matrices
 
     def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
-        (ids, targets), mask, settings = batch, Mask(model.config.causal), self.settings
-        stages = [model.embed, *(partial(block, mask=mask) for block in model.stack.blocks)]
+        (ids, targets), settings = batch, self.settings
+        stages = [model.embed, *model.stack.blocks]
         inputs, replays = [ids], []
         with torch.no_grad(), self._computing():
             for stage in stages:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
-from archlab.ideas.linear_attention import LinearConfig
 from archlab.ideas.linear_attention.delta import chunked_delta
 from archlab.ideas.linear_attention.taylor import chunked_taylor
 from archlab.model.forward_pass import Mask
@@ -20,6 +19,8 @@ State = dict[str, Any]
 class Recurrent(nn.Module):
     """A kernel whose memory of earlier tokens has one size, however many there were."""
 
+    raw_inputs = True
+
     def __init__(self, n_heads: int, head_dim: int, taps: int) -> None:
         super().__init__()
         # Half of each head's channels start on their own token, and the others on the one before, so that
@@ -31,9 +32,9 @@ class Recurrent(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """q, k and v [B, H, T, Dh] -> [B, H, T, Dh]."""
-        return self.step(q, k, v, mask, None)
+        return self.forward_cached(q, k, v, mask, None)
 
-    def step(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, state: State | None) -> Tensor:
+    def forward_cached(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, state: State | None) -> Tensor:
         """`forward` for the next tokens, after those that `state` remembers."""
         if not mask.causal or mask.custom is not None or q.shape != k.shape:
             raise ArchlabError(
@@ -125,6 +126,9 @@ class TaylorKernel(Recurrent):
         return sums[..., :-1] / sums[..., -1:].clamp_min(0.25)  # a weight is 1/2 or more, unless hidden
 
 
-def make_kernel(config: LinearConfig) -> Recurrent:
-    sizes = config.n_heads, config.head_dim, config.conv_taps
-    return DeltaKernel(*sizes) if config.attention == "delta" else TaylorKernel(*sizes, config.taylor_width)
+def make_kernel(
+    n_heads: int, head_dim: int, *, attention: str, conv_taps: int, taylor_width: int
+) -> Recurrent:
+    if attention == "delta":
+        return DeltaKernel(n_heads, head_dim, conv_taps)
+    return TaylorKernel(n_heads, head_dim, conv_taps, taylor_width)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from archlab.errors import ArchlabError
 from archlab.ideas.poh.refinement import Refinement
-from archlab.ideas.poh.routing import HeadRouter, make_router
+from archlab.ideas.poh.routing import HeadRouter, Routing
 from archlab.ideas.poh.trace import traced
 from archlab.model.config import ModelConfig
-from archlab.model.forward_pass import Cache, Mask, TokenSubset
+from archlab.model.forward_pass import Mask
 from archlab.model.transformer import Block
 from archlab.options import Options, explained
 
@@ -69,6 +69,10 @@ def _own_copy(cfg: PoHConfig) -> PoHConfig:
     return cfg.model_copy()
 
 
+def _router(cfg: PoHConfig) -> HeadRouter:
+    return HeadRouter(cfg.d_model, cfg.n_heads, cfg.route_mode, cfg.route_topk, cfg.route_temp)
+
+
 def _read_masks(x: Tensor, cfg: PoHConfig, mask: Tensor | None, padding: Tensor | None, causal: Any) -> Mask:
     """torch's masks, boolean (True = hidden) or added to the scores: [T, T] or [B·H, T, T], and [B, T]."""
     if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != cfg.d_model:
@@ -100,7 +104,8 @@ class PoHBlock(nn.Module):
         self.cfg = _own_copy(cfg)
         if router and (router.hidden.in_features, router.score.out_features) != (cfg.d_model, cfg.n_heads):
             raise ArchlabError(f"the router should be for d_model={cfg.d_model} and n_heads={cfg.n_heads}")
-        self.block = Block(cfg.block_settings(), router)
+        self.block = Block(cfg.block_settings().model_copy(update={"routing": "none"}))
+        self.block.attention.routing = Routing(cfg.n_heads, router or _router(cfg))
 
     def forward(
         self,
@@ -108,12 +113,11 @@ class PoHBlock(nn.Module):
         src_mask: Tensor | Mask | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
-        cache: Cache | TokenSubset | None = None,
     ) -> Tensor:
         """[B, T, D] -> [B, T, D]."""
         if not isinstance(src_mask, Mask):  # a stack has read its masks already
             src_mask = _read_masks(src, self.cfg, src_mask, src_key_padding_mask, is_causal)
-        return self.block(src, src_mask, cache)
+        return self.block(src, src_mask)
 
 
 class _Depth(Options):
@@ -127,7 +131,7 @@ class PoHStack(nn.Module):
         super().__init__()
         depth = _Depth.read({"depth": depth}).depth
         self.cfg = _own_copy(cfg)
-        router: HeadRouter | None = make_router(cfg.block_settings()) if cfg.share_router else None
+        router = _router(cfg) if cfg.share_router else None
         self.blocks = nn.ModuleList(PoHBlock(cfg, router) for _ in range(depth))
         self.positions = None
         if cfg.pos_encoding == "absolute":
@@ -140,9 +144,9 @@ class PoHStack(nn.Module):
             raise ArchlabError(f"{x.shape[1]} tokens do not fit max_seq_len={len(self.positions)} positions")
         return x + self.positions[: x.shape[1]]
 
-    def once(self, x: Tensor, mask: Mask, cache: Cache | TokenSubset | None = None) -> Tensor:
+    def once(self, x: Tensor, mask: Mask) -> Tensor:
         for layer in self.blocks:
-            x = layer(x, mask, cache=cache)
+            x = layer(x, mask)
         return x
 
     def forward(

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archlab.ideas.poh import RoutingConfig
-from archlab.model.forward_pass import Cache, Mask, TokenSubset
+from archlab.model.forward_pass import Mask, TokenSubset
 from archlab.model.transformer import EPS
 
-Pass = Callable[[Tensor, Mask, Cache | TokenSubset | None], Tensor]
+Pass = Callable[[Tensor, Mask], Tensor]
 # After each pass: what the output would be if that were the last, and which tokens [B, T] have halted.
 Watcher = Callable[[Tensor, Tensor], None]
 
@@ -23,6 +23,8 @@ class Refinement(nn.Module):
     Under halting, a call leaves `steps` [B, T], the `shares` [passes, B, T] in which its passes were
     mixed, and `auxiliary_loss`, which is the ponder cost times `penalty`.
     """
+
+    raw_inputs = True
 
     def __init__(
         self,
@@ -59,15 +61,20 @@ class Refinement(nn.Module):
     def _move(self, x: Tensor, target: Tensor) -> Tensor:
         return target if self.alpha is None else x + self.alpha * (target - x)
 
-    def forward(self, stack: Pass, x: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+    def forward(self, stack: Pass, x: Tensor, mask: Mask) -> Tensor:
         """[B, T, D] -> [B, T, D]."""
         if self.halt_weight is not None:
-            return self._until_halted(stack, x, mask, cache)
+            return self._until_halted(stack, x, mask, caching=False)
         for _ in range(self.iterations):
-            x = self._move(x, stack(x, mask, cache))
+            x = self._move(x, stack(x, mask))
             if self.watcher:
                 self.watcher(x, x.new_zeros(x.shape[:2], dtype=torch.bool))
         return x
+
+    def forward_cached(self, stack: Pass, x: Tensor, mask: Mask, state: dict[str, Any]) -> Tensor:
+        if self.halt_weight is None:
+            return self(stack, x, mask)
+        return self._until_halted(stack, x, mask, caching=True)
 
     def _halting_odds(self, x: Tensor) -> Tensor:
         """[N, D] -> [N]. The scale keeps one optimizer step from deciding for every token at once."""
@@ -75,15 +82,15 @@ class Refinement(nn.Module):
         score = (F.rms_norm(x, x.shape[-1:], eps=EPS) * self.halt_weight).sum(-1) * x.shape[-1] ** -0.5
         return (score + self.halt_bias).sigmoid()
 
-    def _until_halted(self, stack: Pass, x: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
-        shape, subset = x.shape, TokenSubset(x.shape[0], x.shape[1], cache)
+    def _until_halted(self, stack: Pass, x: Tensor, mask: Mask, caching: bool) -> Tensor:
+        shape, subset = x.shape, TokenSubset(x.shape[0], x.shape[1])
         padding = None if mask.padding is None else mask.padding[:, -shape[1] :].expand(shape[:2]).flatten()
         # From here on, of the tokens still going. Under autocast, shares need more digits than bf16's.
         x = x.flatten(0, 1).to(next(self.parameters()).dtype)
         rows, left = torch.arange(len(x), device=x.device), torch.ones_like(x[:, 0])
         output, steps, remainder, shares = torch.zeros_like(x), torch.zeros_like(rows), 0 * left, []
         for number in range(1, self.iterations + 1):
-            x = self._move(x, stack(x[None], mask, subset)[0])
+            x = self._move(x, stack(x[None], replace(mask, subset=subset))[0])
             odds = self._halting_odds(x)
             stop = (1 - left + odds >= self.threshold) | (number == self.iterations)
             stop = stop if padding is None else stop | padding[rows]
@@ -98,7 +105,7 @@ class Refinement(nn.Module):
                 halted = torch.ones_like(steps, dtype=torch.bool).index_fill_(0, rows, False)
                 self.watcher(output.index_add(0, rows, left[:, None] * x).view(shape), halted.view(shape[:2]))
             # A cache still needs this token's keys for every pass, since a later token may run them all.
-            if not len(rows) and cache is None:
+            if not len(rows) and not caching:
                 break
         ponder = steps + remainder if padding is None else (steps + remainder)[~padding]
         self.auxiliary_loss = self.penalty * ponder.sum() / max(1, len(ponder))
@@ -106,7 +113,15 @@ class Refinement(nn.Module):
         return output.view(shape)
 
 
-def make_refinement(config: RoutingConfig) -> Refinement:
-    alpha = float(not config.rezero) if config.outer_residual else None
-    halting = config.halting, config.halt_threshold, config.ponder_penalty
-    return Refinement(config.d_model, config.inner_iters, alpha, *halting)
+def make_refinement(
+    d_model: int,
+    *,
+    inner_iters: int,
+    outer_residual: bool,
+    rezero: bool,
+    halting: bool,
+    halt_threshold: float,
+    ponder_penalty: float,
+) -> Refinement:
+    alpha = float(not rezero) if outer_residual else None
+    return Refinement(d_model, inner_iters, alpha, halting, halt_threshold, ponder_penalty)

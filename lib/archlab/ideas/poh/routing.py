@@ -1,12 +1,11 @@
 """Pointer-over-Heads' routing (Eran Ben Artzy, github.com/Eran-BA/PoT): each token weighs the heads."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from archlab.errors import ArchlabError, unknown
-from archlab.ideas.poh import RoutingConfig
 
 
 class HeadRouter(nn.Module):
@@ -58,11 +57,15 @@ class Routing(nn.Module):
         return heads * (weights * self.gain).to(heads.dtype)[..., None]
 
 
-def make_router(config: RoutingConfig) -> HeadRouter | None:
-    if config.routing == "none" or config.routing == "uniform":
-        return None
-    return HeadRouter(config.d_model, config.n_heads, config.routing, config.route_topk, config.route_temp)
+def make_router(
+    d_model: int, n_heads: int, *, routing: Any, route_topk: int, route_temp: float
+) -> HeadRouter:
+    return HeadRouter(d_model, n_heads, routing, route_topk, route_temp)
 
 
-def make_routing(config: RoutingConfig, common: HeadRouter | None) -> Routing:
-    return Routing(config.n_heads, common or make_router(config))
+def make_routing(
+    d_model: int, n_heads: int, *, routing: Any, route_topk: int, route_temp: float, common: HeadRouter | None
+) -> Routing:
+    if routing == "uniform":
+        return Routing(n_heads, None)
+    return Routing(n_heads, common or HeadRouter(d_model, n_heads, routing, route_topk, route_temp))

@@ -78,7 +78,7 @@ def inner_loop(model: Any, batch: tuple[Tensor, ...]) -> dict[str, float]:
     """α, and for each pass from 0 its statistics and the `inner_loss` if it had been the last."""
     with evaluating(model), traced(model) as passes:
         model.features(batch[0][:, :LONGEST_SAMPLE])
-    alpha = model.stack.refinement.alpha
+    alpha = model.passes.own.alpha
     row = {} if alpha is None else {"alpha": float(alpha)}
     for stats in passes:
         logits, index = model.head(model.norm(stats.pop("output"))), stats.pop("inner_step") - 1

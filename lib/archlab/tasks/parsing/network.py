@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from archlab.model.base_config import BaseConfig
 from archlab.model.forward_pass import Mask
-from archlab.model.parts import user_positions
-from archlab.model.positions import matched_sinusoids
-from archlab.model.transformer import Network, make_final_norm, make_stack
+from archlab.model.transformer import Network
 from archlab.tasks.parsing.recurrent import Recurrent
 
 PADDING = -1
@@ -39,36 +37,23 @@ class Parser(Network):
         self.token_shape, d = (len(field_dropout),), config.d_model
         self.register_buffer("field_dropout", torch.tensor(field_dropout), persistent=False)
         again = partial(Parser, config, n_ids, n_labels, field_dropout, encoder)
-        with self.assembling(config, n_ids, seed, again):
+        with self.assembling(config, n_ids, seed, again) as build:
             self.embedding = nn.Embedding(n_ids, d)
-            learned = config.positions == "learned" and not config.own("positions")
-            self.positions = nn.Embedding(config.max_seq_len, d) if learned else None
-            self.placing = user_positions(config, "embed")
-            self.dropout = nn.Dropout(config.dropout)
-            self.stack = Recurrent(config) if encoder == "bilstm" else make_stack(config)
-            self.norm = make_final_norm(config)
-            self.roles = nn.Linear(
-                d, 2 * d + 2 * _LABEL_WIDTH
-            )  # as dependent and as head, for arcs and labels
+            self.make_body(build, Recurrent(build) if encoder == "bilstm" else None)
+            # Each word as a dependent and as a head, for arcs and for labels.
+            self.roles = nn.Linear(d, 2 * d + 2 * _LABEL_WIDTH)
             self.arc = nn.Linear(d, d)
             self.offset = nn.Embedding(2 * _NEAR + 2, 1)
             self.label = nn.Linear(_LABEL_WIDTH, n_labels * (_LABEL_WIDTH + 1))
 
     def features(self, ids: Tensor) -> Tensor:
         """[B, T, fields], with PADDING after each sentence's end -> [B, T, D]."""
-        padding, ids, length = ids[..., 0] == PADDING, ids.clamp_min(0), ids.shape[1]
+        padding, ids = ids[..., 0] == PADDING, ids.clamp_min(0)
         if self.training:
             lost = torch.rand(ids.shape, device=ids.device) < self.field_dropout
             ids = torch.arange(ids.shape[2], device=ids.device).where(lost, ids)
-        x = self.embedding(ids).sum(2)
-        if self.positions is not None:  # words past the table share its last row
-            x = x + self.positions(
-                torch.arange(length, device=x.device).clamp_max(self.config.max_seq_len - 1)
-            )
-        elif self.config.positions == "sinusoidal" and not self.config.own("positions"):
-            x = x + matched_sinusoids(x, self.config.init_std)
-        self.forward_pass.begin(mask := Mask(padding=padding))
-        return self.norm(self.stack(self.dropout(self.placing.embed(x) if self.placing else x), mask))
+        self.forward_pass.begin(Mask(padding=padding))
+        return self.encode(self.with_positions(self.embedding(ids).sum(2)))
 
     def arcs(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Scores [B, dependent, head], and the words' vectors for `labels`."""

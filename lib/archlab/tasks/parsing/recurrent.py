@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from archlab.model.base_config import BaseConfig
-from archlab.model.forward_pass import Mask
+from archlab.model.parts import Build
 from archlab.model.transformer import make_norm
 
 
@@ -33,15 +33,17 @@ class RecurrentBlock(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, config: BaseConfig) -> None:
+    def __init__(self, build: Build) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(RecurrentBlock(config) for _ in range(config.n_layers))
+        self.forward_pass = build.forward_pass
+        self.blocks = nn.ModuleList(RecurrentBlock(build.config) for _ in range(build.config.n_layers))
 
-    def forward(self, x: Tensor, mask: Mask) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """[B, T, D] -> [B, T, D]. Padding must come after each sentence."""
-        assert mask.padding is not None
-        places, lengths = torch.arange(x.shape[1], device=x.device), (~mask.padding).sum(1, keepdim=True)
-        mirror = places.where(mask.padding, lengths - 1 - places)[..., None]
+        padding = self.forward_pass.mask.padding
+        assert padding is not None
+        places, lengths = torch.arange(x.shape[1], device=x.device), (~padding).sum(1, keepdim=True)
+        mirror = places.where(padding, lengths - 1 - places)[..., None]
         for block in self.blocks:
             x = block(x, mirror)
         return x

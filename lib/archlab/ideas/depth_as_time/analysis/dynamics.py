@@ -11,7 +11,6 @@ from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError
 from archlab.ideas.depth_as_time.shared import Shared
 from archlab.model.copying import private_copy
-from archlab.model.forward_pass import Mask
 from archlab.model.transformer import LanguageModel
 from archlab.runs.run import Run
 from archlab.tasks.language import LanguageTask
@@ -21,9 +20,9 @@ from archlab.variant.settings import Settings
 
 
 def shared_stack(model: LanguageModel) -> Shared:
-    if not isinstance(model.stack, Shared):
+    if not isinstance(stack := getattr(model.stack, "own", None), Shared):
         raise ArchlabError("this model has a block for each layer, so its depth is not a time")
-    return model.stack
+    return stack
 
 
 @torch.no_grad()
@@ -83,7 +82,7 @@ def token_jacobians(model: LanguageModel, ids: Tensor) -> Tensor:
             copies = x.repeat(
                 x.shape[-1], 1, 1
             ).requires_grad_()  # a row for each output, so one pass gives all
-            moved = stack.step(weights, copies, Mask(model.config.causal))
+            moved = stack.step(weights, copies)
             (found,) = torch.autograd.grad((moved - copies)[:, -1].diagonal().sum() * stack.n_steps, copies)
         jacobians.append(found.transpose(0, 1))
         x = moved[:1].detach()

@@ -42,7 +42,7 @@ def passes_used(model: LanguageModel, ids: Tensor) -> Tensor:
         raise ArchlabError("this model does not halt, so every token takes every pass")
     other: Any = private_copy(model).cpu().eval()
     other.features(ids.long())
-    steps: Tensor = other.stack.refinement.steps
+    steps: Tensor = other.passes.own.steps
     return steps
 
 
