@@ -1,15 +1,34 @@
-"""The one progress bar: a widget in a notebook, a line in a terminal, and a line now and then in a log."""
+"""How work reports to whoever is watching.
+
+The one progress bar is a widget in a notebook, a line in a terminal, and a line now and then in a log.
+"""
 
 import os
 import sys
 import threading
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm as plain_tqdm
 from tqdm.auto import tqdm
 
 from archlab.errors import ArchlabError
-from archlab.notebook import in_notebook
+
+# Work that runs in the background sets this, since its output would land in whichever cell ran last.
+SHOWN_BY: ContextVar[Callable[[Any], None] | None] = ContextVar("shown_by", default=None)
+
+
+def in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def show(result: Any) -> None:
+    """Display it, if anyone can see it."""
+    if shown_by := SHOWN_BY.get():
+        shown_by(result)
+    elif in_notebook():
+        sys.modules["IPython"].display.display(result)
 
 
 class _Bar(tqdm):
@@ -29,9 +48,9 @@ class _Log(plain_tqdm):
 
 def _log_seconds() -> float:
     try:
-        return float(given := os.environ.get("ARCHLAB_LOG_SECONDS", "10"))
+        return float(text := os.environ.get("ARCHLAB_LOG_SECONDS", "10"))
     except ValueError:
-        raise ArchlabError(f"ARCHLAB_LOG_SECONDS={given!r}: should be a number of seconds") from None
+        raise ArchlabError(f"ARCHLAB_LOG_SECONDS={text!r}: should be a number of seconds") from None
 
 
 def progress_bar(total: int, label: str, unit: str, shown: bool = True, done: int = 0) -> Any:

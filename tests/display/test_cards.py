@@ -2,10 +2,11 @@
 
 import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pandas as pd
-import pytest
 import torch.nn.functional as F
 from bs4 import BeautifulSoup
 from torch import nn
@@ -43,6 +44,7 @@ def test_a_studys_card_leads_with_its_sentence(text):
     assert card.p.find_next_sibling().name == "img" and "This settles nothing" in card.img.find_next().text
     study.gain()
     assert archlab.load_study(study.id).measured.keys() == measured.keys()
+    assert "Confirmed with fresh seeds" in read(study.confirm()).text
 
 
 def test_the_other_cards(tmp_path):
@@ -54,26 +56,6 @@ def test_the_other_cards(tmp_path):
     report = archlab.audit(archlab.build(vocab_size=9, kernel=Wrapping, **TINY))
     assert "Wrapping" in read(report).text and read(report).img["alt"] == "The leak"
     assert report.leak.query("changed == 15 and position == 1").change.item() > 0
-
-
-def test_exports_say_how_they_stand_and_keep_the_one_before(text, tmp_path):
-    study = archlab.compare(["baseline", "classic"], text, 2, **QUICK | {"steps": 20})
-    tex = study.export(tmp_path / "paper").with_name("table.tex").read_text()
-    for words in (
-        "width 16, depth 2, 20 steps",
-        "baseline 0.008, classic 0.002",
-        "Not confirmed",
-        "settles nothing",
-    ):
-        assert words in tex
-    seconds = pd.read_csv(tmp_path / "paper/table.csv").set_index("variant").seconds
-    assert seconds.to_dict() == pytest.approx(
-        {k: 20 * x for k, x in study.measured["step_seconds"].items()}, 1e-4
-    )
-    with pytest.warns(archlab.ArchlabWarning, match="now in earlier-1"):
-        study.against("classic").export(tmp_path / "paper")
-    assert (tmp_path / "paper/earlier-1/table.tex").read_text() == tex
-    assert "Confirmed with fresh seeds" in study.confirm().standing
 
 
 def test_an_open_outcome_says_why():
@@ -150,3 +132,9 @@ def test_the_shell_labels_variants_logs_progress_and_reopens(text, capsys, monke
     }
     main(["studies"])
     assert "wide, old, known-gelu" in capsys.readouterr().out
+
+
+def test_training_and_judging_import_no_drawing_library(text):
+    study = f"archlab.compare(['baseline', 'classic'], {str(text)!r}, 2, **{QUICK})"
+    code = f"import sys, archlab; print({study}); assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

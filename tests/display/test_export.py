@@ -80,17 +80,21 @@ def contents(folder):
     }
 
 
-def test_exporting_again_changes_nothing_or_keeps_the_edited_export(text, tmp_path):
-    study = archlab.compare(["baseline", "classic"], text, 2, **QUICK)
+def test_an_export_says_how_it_stands_and_is_kept_if_the_next_one_differs(text, tmp_path):
+    study = archlab.compare(["baseline", "classic"], text, 2, **QUICK | {"steps": 20})
     study.export(folder := tmp_path / "paper")
     first = contents(folder)
+    for words in ("depth 1, 20 steps", "baseline 0.008, classic 0.002", "Not confirmed", "settles nothing"):
+        assert words in first["table.tex"].decode()
+    seconds = pd.read_csv(folder / "table.csv").seconds
+    assert seconds.tolist() == pytest.approx([20 * x for x in study.measured["step_seconds"].values()], 1e-4)
     archlab.load_study(study.id).export(folder)
     assert contents(folder) == first
     (folder / "repeat.py").write_text("mine")
-    with pytest.warns(archlab.ArchlabWarning, match="in repeat.py, and is now in earlier-1"):
-        study.export(folder)
+    with pytest.warns(archlab.ArchlabWarning, match="now in earlier-1"):
+        study.against("classic").export(folder)
     assert contents(folder / "earlier-1") == first | {"repeat.py": b"mine"}
-    assert (folder / "repeat.py").read_bytes() == first["repeat.py"]
+    assert ".against('classic')" in (folder / "repeat.py").read_text("utf-8")
     (tmp_path / "table.tex").write_text("mine")
     with pytest.raises(archlab.ArchlabError, match="is not from an export"):
         study.export(tmp_path)

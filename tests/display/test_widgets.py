@@ -3,8 +3,10 @@ import pytest
 
 import archlab
 from archlab.display import plots
+from archlab.display.report import verbatim
 from archlab.display.theme import png
 from archlab.workbook import widgets
+from archlab.workbook.inside import look_inside
 from archlab.workbook.page import Page
 from helpers import TINY, wait_until
 
@@ -58,7 +60,7 @@ def test_the_train_button_stops_and_the_prompt_box_finds_its_run(tmp_path):
     box.refresh.click()
     box.generate.click()
     expected = archlab.load_run(box.runs.value).generate("<b>", 200, temperature=0.8)
-    assert box.output.value == widgets.as_text(expected) and "<b>" not in box.output.value
+    assert box.output.value == verbatim(expected) and "<b>" not in box.output.value
 
 
 def test_users_text_stays_text_in_figures_and_tables(tmp_path, monkeypatch):
@@ -72,3 +74,12 @@ def test_users_text_stays_text_in_figures_and_tables(tmp_path, monkeypatch):
         [name, -0.5],
         ["'=1+1", -0.5],
     ]
+
+
+def test_each_kind_of_view_inside_a_model_is_drawn(text):
+    explorer = look_inside(archlab.Inside(archlab.train("baseline", text, **TINY | {"steps": 2}), "the cat"))
+    menu = explorer.controls["view"]
+    assert menu.options[1:3] == ("attention in layer 1", "size of activations and gradients")
+    for view in (*menu.options[1:3], menu.options[-1]):
+        menu.value = view
+        assert not explorer.message.value

@@ -39,8 +39,9 @@ def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
     assert table["mean"]["slope=0.5"] == pytest.approx(sum(run.val_loss for run in runs) / 3)
     assert list(table.behind_best.fillna(0)) == pytest.approx(list(table["mean"] - table["mean"].min()))
     found.confirm().export(tmp_path / "paper")
-    assert "behind_best" in pd.read_csv(tmp_path / "paper" / "ablation.csv")
-    assert (tmp_path / "paper" / "ablation.png").is_file() and "slope=0.5" in repr(found)
+    assert "behind_best" in pd.read_csv(tmp_path / "paper" / "table.csv")
+    assert "the best" in (tmp_path / "paper" / "verdicts.svg").read_text("utf-8")
+    assert "slope=0.5" in repr(found)
 
 
 def test_a_variant_comes_apart_into_its_parts_and_settings(text):

@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from archlab.display import anatomy, plots, report, tables
+from archlab.display.theme import png
 
 _SAMPLE = 60  # tokens of a corpus that are shown
 
@@ -33,17 +34,17 @@ def _small(*sentences: str) -> str:
 
 
 def _picture(name: str, figure: Figure) -> str:
-    return report.picture(name, figure, dpi=100)
+    return report.picture(name, png(figure), figure.get_figwidth())
 
 
-def study(found: Any, too_small: str) -> str:
+def study(found: Any) -> str:
     figure = plots.verdicts(found.table, found.margin, found.level)
     saved = f"Saved as study {found.id}." if found.id else ""
     return _card(
         _lead(*found.verdicts),
         _picture("Each difference in loss, with its interval", figure),
-        _notes(too_small, found.way_on, *found.caveats),
-        _small(found.standing.removesuffix(too_small).strip(), found.record, saved),
+        _notes(found.too_small, found.way_on, *found.caveats),
+        _small(found.standing.removesuffix(found.too_small).strip(), found.record, saved),
         report.folded("The table", tables.for_print(found.timed_table, found.level)),
     )
 

@@ -1,4 +1,4 @@
-"""The parts of a study's HTML report, which needs no other file and no network."""
+"""Pieces of HTML for cards and widgets, and a study's report, which needs no other file and no network."""
 
 import base64
 import json
@@ -9,12 +9,10 @@ from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from archlab import __version__
 from archlab.display import tables
 from archlab.display.tables import as_html
-from archlab.display.theme import rendered
 from archlab.files import visible
 
 _STYLE = """
@@ -39,10 +37,9 @@ def verbatim(text: str) -> str:
     return f'<pre style="white-space: pre-wrap; line-height: 1.3">{shown}</pre>'
 
 
-def picture(name: str, figure: Figure, dpi: int = 150) -> str:
-    data = base64.b64encode(rendered(figure, "png", dpi)).decode()
-    width = round(100 * figure.get_figwidth())
-    return f'<img alt="{as_html(name)}" width="{width}" src="data:image/png;base64,{data}">'
+def picture(name: str, png: bytes, inches: float) -> str:
+    data = base64.b64encode(png).decode()
+    return f'<img alt="{as_html(name)}" width="{100 * inches:.0f}" src="data:image/png;base64,{data}">'
 
 
 def folded(title: str, table: pd.DataFrame) -> str:

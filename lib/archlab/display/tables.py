@@ -109,6 +109,8 @@ def _printed_row(row: Mapping[str, Any], level: float) -> dict[str, str]:
     cells["verdict"] = row["verdict"]
     if row["diverged"]:
         cells["verdict"] += f", {row['diverged']} diverged"
+    if "against_best" in row:
+        cells["against the best"] = row["against_best"]
     if "twin" in row:
         against = f"{row['twin_verdict']}, {_difference(row, prefix='twin_')}"
         cells["against its twin"] = "" if pd.isna(row["twin"]) else against

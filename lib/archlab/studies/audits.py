@@ -13,7 +13,7 @@ from archlab.errors import ArchlabError, warn
 from archlab.files import json_hash, read_json, runs_dir, write_atomically
 from archlab.model.tracing import throwaway
 from archlab.model.transformer import make_language_model
-from archlab.notebook import show
+from archlab.progress import show
 from archlab.runs.numerics import digest
 from archlab.runs.run import load_run
 from archlab.runs.train import Job

@@ -1,4 +1,7 @@
-"""A study, written out as a paper needs it."""
+"""A study or a ladder, written out as a paper needs it.
+
+Their modules import this one, so they are typed as Any here.
+"""
 
 import math
 import os
@@ -21,93 +24,23 @@ from archlab.training.ranks import joined
 from archlab.variant.settings import Settings
 
 Files = dict[str, bytes]
-_KINDS = ("png", "pdf", "svg")
+_FORMATS, _DPI = ("png", "pdf", "svg"), 200
+# In LaTeX these columns make a second table, since one would be wider than the page.
+_SECOND_TABLE = [
+    "options",
+    "bits per byte",
+    "against the best",
+    "against its twin",
+    "step time",
+    "params",
+    "FLOPs",
+    "time (s)",
+]
+# What an export may write, in its folder or in a rung's.
 _OURS = re.compile(
-    r"(\w+=[\w=.]+/)?((verdicts|seeds|curves|tuning|ladder|trend|ablation|table|runs|report)"
+    r"(\w+=[\w=.]+/)?((verdicts|seeds|curves|tuning|ladder|trend|table|runs|report)"
     r"\.(png|pdf|svg|csv|md|tex|html)|repeat\.py|source/\w+\.py)"
 )
-
-
-def _caption(study: Any, caveats: list[str]) -> str:
-    return (
-        f"Loss in nats per token (mean ± standard deviation) on {study.standing} Differences are from "
-        f"{study.baseline}, {study.method}, and the margin of equivalence is "
-        f"{study.margin:g}. FLOPs are a forward pass's for one token, and time is a run's steps "
-        "at the pace of one timing of all the variants side by side."
-    ) + "".join(f" {sentence}" for sentence in (*caveats, study.record) if sentence)
-
-
-def _validation(runs: pd.DataFrame) -> pd.DataFrame:
-    """[variant, seed, step, loss]. A run that made no estimates on its way has only its final score."""
-    rows: list[tuple[Any, ...]] = []
-    for row in runs.itertuples():
-        run = load_run(row.run_id)
-        history = run.history.set_index("step")
-        losses = history.get(ESTIMATE, history.get("val_loss", pd.Series({run.step: run.val_loss})))
-        found = losses.dropna().items() if run.status == "finished" else [(run.step, math.nan)]
-        rows += [(row.variant, row.seed, *point) for point in found]
-    return pd.DataFrame(rows, columns=["variant", "seed", "step", "loss"])
-
-
-def _figures(study: Any) -> dict[str, Figure]:
-    runs = study.at_best_rates().merge(study.table[["variant", "mean", "mean_low", "mean_high"]])
-    standing = " ".join([study.standing, *study.caveats])
-    figures = {"verdicts": study.plot(), "seeds": captioned(plots.seed_scores(runs), standing)}
-    curves = f"Means over seeds, with their range, on a sample of the validation data. {standing}"
-    figures["curves"] = captioned(plots.validation_curves(_validation(runs)), curves)
-    if len(study.tuning):
-        figures["tuning"] = captioned(plots.tuning(study.tuning), f"Tuning on validation data. {standing}")
-    return figures
-
-
-def _scripts(study: Any, caveats: list[str]) -> dict[str, str]:
-    script, then = study.request.script, ""
-    if script.missing:
-        warn(f"the source of {' and '.join(script.missing)} was not found, so repeat.py needs you to add it")
-    then += f".against({study.baseline!r})" * (study.baseline != study.request.baseline)
-    then += f".at_length({study.score_length})" * (study.score_length != study.request.score_length)
-    then += f".confirm({[seed % CONFIRMING_SEEDS for seed in study.seeds]})" * (study.split == "test")
-    return {"repeat.py": script.text(then, caveats)} | {
-        f"source/{Path(name).name}": text for name, text in script.modules.items()
-    }
-
-
-def _files(figures: Mapping[str, Figure], found: Any, study: Any, parts: list[str]) -> Files:
-    shown = tables.for_print(found.timed_table, study.level)
-    names = [name for name in ("rung", "variant") if name in shown]
-    further = "options", "bits per byte", "against its twin", "step time", "params", "FLOPs", "time (s)"
-    rest = [name for name in further if name in shown]
-    caption = _caption(study, found.caveats)
-    opening = [
-        *map(report.paragraph, [*(study.verdicts if found is study else ()), *found.caveats]),
-        report.paragraph(_caption(study, [])),
-        tables.html(shown),
-        *map(report.picture, figures, figures.values()),
-    ]
-    frames = {"table": found.timed_table, "runs": found.runs, "tuning": found.tuning}
-    texts = {f"{name}.csv": tables.csv_text(frame) for name, frame in frames.items()}
-    texts |= _scripts(study, found.caveats)
-    texts["table.md"] = tables.markdown(shown, [caption])
-    texts["table.tex"] = tables.latex([shown.drop(columns=rest), shown[names + rest]], caption)
-    texts["report.html"] = report.page(list(study.table.variant), opening + parts)
-    pictures = {f"{name}.{kind}": rendered(x, kind, 200) for name, x in figures.items() for kind in _KINDS}
-    return pictures | {name: text.encode() for name, text in texts.items()}
-
-
-def _methods(study: Any) -> str:
-    in_use = {}
-    for label, settings in study.settings.items():
-        in_use[label] = settings | dict.fromkeys(Settings.read(settings).idle())
-    return report.methods(study, [load_run(run_id) for run_id in study.runs.run_id], in_use)
-
-
-def _study_files(study: Any) -> Files:
-    if study.factors is None:
-        return _files(_figures(study), study, study, [_methods(study)])
-    figures = {"ablation": study.plot()} | _figures(study.study)
-    return _files(figures, study, study, [_methods(study)]) | {
-        "ablation.csv": tables.csv_text(study.table).encode()
-    }
 
 
 def check_folder(folder: Any) -> Path:
@@ -129,37 +62,112 @@ def check_folder(folder: Any) -> Path:
     return path
 
 
-def _checked(folder: Any, *studies: Any) -> Path:
-    """The folder, once it and the runs that the curves are drawn from are known to be sound."""
-    path = check_folder(folder)
-    for study in studies:
+def export(found: Any, folder: str | os.PathLike[str]) -> Path:
+    """Write a study's files. A ladder has the same, and also a folder of them for each rung."""
+    path, rungs = check_folder(folder), getattr(found, "studies", None)
+    for study in rungs.values() if rungs else [found]:
         if lost := study.lost_runs():
             raise ArchlabError(
                 f"run {lost[0]} of this study is missing or damaged; "
                 f"load_study({study.id or 'ID'!r}, resume=True) (--resume) trains it again"
             )
-    return path
+    files = _ladder_files(found) if rungs else _study_files(found)
+    joined().from_first(lambda: outputs.write_export(path, files))
+    return path / "report.html"
 
 
-def _write(folder: Path, files: Files) -> Path:
-    joined().from_first(lambda: outputs.write_export(folder, files))
-    return folder / "report.html"
+def _study_files(study: Any) -> Files:
+    runs = study.at_best_rates().merge(study.table[["variant", "mean", "mean_high"]])
+    standing = " ".join([study.standing, *study.caveats])
+    about_curves = "Means over seeds, with their range, on a sample of the validation data."
+    figures = {
+        "verdicts": study.plot(),
+        "seeds": captioned(plots.seed_scores(runs), standing),
+        "curves": captioned(plots.validation_curves(_validation(runs)), f"{about_curves} {standing}"),
+    }
+    if len(study.tuning):
+        figures["tuning"] = captioned(plots.tuning(study.tuning), f"Tuning on validation data. {standing}")
+    return _files(study, study, study.verdicts, figures, [_methods(study)])
 
 
-def export_study(study: Any, folder: str | os.PathLike[str]) -> Path:
-    return _write(_checked(folder, study), _study_files(study))
-
-
-def export_ladder(ladder: Any, folder: str | os.PathLike[str]) -> Path:
-    path = _checked(folder, *ladder.studies.values())
+def _ladder_files(ladder: Any) -> Files:
     files = {"trend.csv": tables.csv_text(ladder.trend).encode()}
-    parts = [
-        report.heading("From the smallest rung to the largest"),
-        tables.html(tables.trend_for_print(ladder.trend)),
-    ]
+    trend = tables.trend_for_print(ladder.trend)
+    sections = [report.heading("From the smallest rung to the largest"), tables.html(trend)]
     for rung, study in ladder.studies.items():
-        parts += [report.heading(rung, 1), _methods(study)]
-        files |= {
-            f"{rung.replace(', ', '_')}/{name}": content for name, content in _study_files(study).items()
-        }
-    return _write(path, files | _files({"ladder": ladder.plot()}, ladder, ladder.first, parts))
+        sections += [report.heading(rung, 1), _methods(study)]
+        for name, content in _study_files(study).items():
+            files[f"{rung.replace(', ', '_')}/{name}"] = content
+    return files | _files(ladder, ladder.first, [], {"ladder": ladder.plot()}, sections)
+
+
+def _files(
+    found: Any, study: Any, verdicts: list[str], figures: Mapping[str, Figure], sections: list[str]
+) -> Files:
+    """`found` is `study`, or the ladder whose first rung that is. `sections` are the end of the report."""
+    pictures = {f"{name}.{kind}": rendered(x, kind, _DPI) for name, x in figures.items() for kind in _FORMATS}
+    printed = tables.for_print(found.timed_table, study.level)
+    opening = [report.paragraph(x) for x in (*verdicts, *found.caveats, _caption(study, []))]
+    opening.append(tables.html(printed))
+    opening += [
+        report.picture(name, pictures[f"{name}.png"], x.get_figwidth()) for name, x in figures.items()
+    ]
+    caption = _caption(study, found.caveats)
+    two_tables = [
+        printed.drop(columns=_SECOND_TABLE, errors="ignore"),
+        printed.filter(["rung", "variant", *_SECOND_TABLE]),
+    ]
+    texts = {
+        "table.csv": tables.csv_text(found.timed_table),
+        "runs.csv": tables.csv_text(found.runs),
+        "tuning.csv": tables.csv_text(found.tuning),
+        "table.md": tables.markdown(printed, [caption]),
+        "table.tex": tables.latex(two_tables, caption),
+        "report.html": report.page(list(study.table.variant), opening + sections),
+        **_scripts(study, found.caveats),
+    }
+    return pictures | {name: text.encode() for name, text in texts.items()}
+
+
+def _caption(study: Any, caveats: list[str]) -> str:
+    columns = (
+        f"Loss in nats per token (mean ± standard deviation) on {study.standing} Differences are from "
+        f"{study.baseline}, {study.method}, and the margin of equivalence is "
+        f"{study.margin:g}. FLOPs are a forward pass's for one token, and time is a run's steps "
+        "at the pace of one timing of all the variants side by side."
+    )
+    return " ".join([columns, *caveats, study.record]).strip()
+
+
+def _validation(runs: pd.DataFrame) -> pd.DataFrame:
+    """[variant, seed, step, loss]. A run that made no estimates on its way has only its final score."""
+    rows: list[tuple[Any, ...]] = []
+    for row in runs.itertuples():
+        run = load_run(row.run_id)
+        history = run.history.set_index("step")
+        losses = history.get(ESTIMATE, history.get("val_loss", pd.Series({run.step: run.val_loss})))
+        points = losses.dropna().items() if run.status == "finished" else [(run.step, math.nan)]
+        rows += [(row.variant, row.seed, step, loss) for step, loss in points]
+    return pd.DataFrame(rows, columns=["variant", "seed", "step", "loss"])
+
+
+def _methods(study: Any) -> str:
+    in_use = {}
+    for label, settings in study.settings.items():
+        in_use[label] = settings | dict.fromkeys(Settings.read(settings).idle())
+    return report.methods(study, [load_run(run_id) for run_id in study.runs.run_id], in_use)
+
+
+def _scripts(study: Any, caveats: list[str]) -> dict[str, str]:
+    """`repeat.py`, and the user's modules that it imports."""
+    script, calls = study.request.script, ""
+    if script.missing:
+        warn(f"the source of {' and '.join(script.missing)} was not found, so repeat.py needs you to add it")
+    if study.baseline != study.request.baseline:
+        calls += f".against({study.baseline!r})"
+    if study.score_length != study.request.score_length:
+        calls += f".at_length({study.score_length})"
+    if study.split == "test":
+        calls += f".confirm({[seed % CONFIRMING_SEEDS for seed in study.seeds]})"
+    modules = {f"source/{Path(name).name}": text for name, text in script.modules.items()}
+    return {"repeat.py": script.text(calls, caveats), **modules}

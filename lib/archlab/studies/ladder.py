@@ -162,9 +162,9 @@ class Ladder:
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """As `Study.export`, with a folder for each rung."""
-        from archlab.studies.export import export_ladder
+        from archlab.studies.export import export
 
-        return export_ladder(self, folder)
+        return export(self, folder)
 
     def _repr_html_(self) -> str:
         from archlab.display import cards

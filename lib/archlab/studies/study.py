@@ -331,13 +331,13 @@ class Study:
     def _repr_html_(self) -> str:
         from archlab.display import cards
 
-        return cards.study(self, self.too_small)
+        return cards.study(self)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write figures (PNG, PDF, SVG), the table (CSV, Markdown, LaTeX) and a report. Returns its path."""
-        from archlab.studies.export import export_study
+        from archlab.studies.export import export
 
-        return export_study(self, folder)
+        return export(self, folder)
 
     # Other studies from this one
 

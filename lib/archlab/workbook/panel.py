@@ -13,16 +13,16 @@ from IPython.display import display
 
 from archlab.data import catalogue
 from archlab.display import plots
+from archlab.display.report import verbatim
 from archlab.display.theme import png
 from archlab.errors import WARNED_BY, ArchlabError, brief, unknown
-from archlab.notebook import SHOWN_BY
+from archlab.progress import SHOWN_BY
 from archlab.studies.compare import compare, time_to_compare
 from archlab.studies.live import LIVE, LiveRuns, StoppedError
 from archlab.studies.study import Study
 from archlab.variant import registry
 from archlab.variant.protocols import PROTOCOLS, find_protocol
-from archlab.workbook.background import in_background
-from archlab.workbook.widgets import as_text, row
+from archlab.workbook.widgets import button, in_background, row
 
 _NUMBERS = {
     "steps": "steps",
@@ -42,48 +42,34 @@ class Panel:
         self, variants: Sequence[str], corpus: Any, protocol: str | None, settings: dict[str, Any]
     ) -> None:
         self.study: Study | None = None
+        self._live = LiveRuns()
         self.variants = w.SelectMultiple(description="variants", rows=6, **_WIDE)
         self._list_variants()
         self.variants.value = [*variants]
-        offered = ["embedded", *catalogue.CATALOGUE]
-        hint = "a name or a path (optional)"
-        self.corpus = w.Combobox(
-            str(corpus or ""),
-            options=offered,
-            placeholder=hint,
-            description="corpus",
-            continuous_update=False,
-            **_WIDE,
-        )
+        self.corpus = w.Combobox(str(corpus or ""), description="corpus", continuous_update=False, **_WIDE)
+        self.corpus.options = ["embedded", *catalogue.CATALOGUE]
+        self.corpus.placeholder = "a name or a path (optional)"
         # A menu whose value is None shows no text, so "" stands for no protocol.
         choices = [*((name, name) for name in PROTOCOLS), ("none: the default size", "")]
         self.protocol = w.Dropdown(options=choices, value=protocol or "", description="protocol", **_WIDE)
-        typed = {name: settings.pop(name) for name in _NUMBERS if isinstance(settings.get(name), int)}
-        self.numbers = {
-            name: w.Text(
-                brief(typed[name]) if name in typed else "", description=label, placeholder="usual", **_WIDE
-            )
-            for name, label in _NUMBERS.items()
-        }
-        for box in self.numbers.values():
-            box.continuous_update, box.layout.width = False, "11em"
+        self.numbers = {}
+        for name, label in _NUMBERS.items():
+            text = brief(settings.pop(name)) if isinstance(settings.get(name), int) else ""
+            look = {"placeholder": "usual", "layout": {"width": "11em"}, **_WIDE}
+            self.numbers[name] = w.Text(text, description=label, continuous_update=False, **look)
+        self._settings = settings  # those that have no control
         self.worth = w.Checkbox(description="also find its worth in tokens (6 more runs)", indent=False)
-        self._settings, self._watch = settings, LiveRuns()
-        self.run, self.stop = (
-            w.Button(description="Run", button_style="primary"),
-            w.Button(description="Stop"),
-        )
-        self.confirm, self.export = w.Button(description="Confirm"), w.Button(description="Export")
-        self.folder = w.Text("paper", description="to folder", **_WIDE)
-        self.call, self.expected, self.status, self.warnings, self.result = (w.HTML() for _ in range(5))
-        self.curves = w.Image(layout={"display": "none", "align_self": "flex-start", "max_width": "100%"})
         self._inputs = [self.variants, self.corpus, self.protocol, *self.numbers.values(), self.worth]
         for control in self._inputs:
             control.observe(self._describe, "value")
-        self.run.on_click(self._run)
-        self.stop.on_click(self._stop)
-        self.confirm.on_click(self._confirm)
-        self.export.on_click(self._export)
+
+        self.run = button("Run", self._run, button_style="primary")
+        self.stop = button("Stop", self._stop)
+        self.confirm = button("Confirm", self._confirm)
+        self.export = button("Export", self._export)
+        self.folder = w.Text("paper", description="to folder", **_WIDE)
+        self.call, self.expected, self.status, self.warnings, self.result = (w.HTML() for _ in range(5))
+        self.curves = w.Image(layout={"display": "none", "align_self": "flex-start", "max_width": "100%"})
         self._set_busy(False)
         self._describe()
         if shell := get_ipython():
@@ -106,31 +92,29 @@ class Panel:
 
     def arguments(self) -> tuple[list[str], dict[str, Any]]:
         """Those of `compare`, as the controls now stand."""
-        given: dict[str, Any] = {
-            "corpus": self.corpus.value.strip() or None,
-            "protocol": self.protocol.value or None,
-        }
+        keywords = self._settings | {"corpus": self.corpus.value.strip() or None}
+        keywords["protocol"] = self.protocol.value or None
         for name, box in self.numbers.items():
             if not re.fullmatch(r"\d{0,18}", text := box.value.strip()):
                 raise ArchlabError(f"{box.description} should be a whole number or blank, not {brief(text)}")
-            given[name] = int(text) if text else None
+            if text:
+                keywords[name] = int(text)
         names = list(dict.fromkeys(["baseline", *self.variants.value]))
-        chosen = (*self._settings.items(), *given.items())
-        return names, {name: value for name, value in chosen if value is not None}
+        return names, {name: value for name, value in keywords.items() if value is not None}
 
     def _describe(self, *_: Any) -> None:
+        """Show the call that Run would make, and how long it should take."""
         if self._listing:
             return
         self.expected.value = "Timing a few steps…"
         try:
-            names, given = self.arguments()
-            listed = ", ".join([repr(names), *(f"{name}={value!r}" for name, value in given.items())])
-            self.call.value = as_text(
-                f"study = archlab.compare({listed})" + "\nstudy.gain()" * self.worth.value
-            )
-            self.expected.value = as_text(time_to_compare(names, given, self.worth.value))
+            names, keywords = self.arguments()
+            listed = ", ".join([repr(names), *(f"{name}={value!r}" for name, value in keywords.items())])
+            gain = "\nstudy.gain()" if self.worth.value else ""
+            self.call.value = verbatim(f"study = archlab.compare({listed}){gain}")
+            self.expected.value = verbatim(time_to_compare(names, keywords, self.worth.value))
         except ArchlabError as error:
-            self.expected.value = as_text(f"This cannot run: {error}")
+            self.expected.value = verbatim(f"This cannot run: {error}")
 
     def _set_busy(self, busy: bool) -> None:
         for control in (*self._inputs, self.run):
@@ -141,9 +125,9 @@ class Panel:
 
     def _run(self, _: Any) -> None:
         def studied() -> Study:
-            names, given = self.arguments()
-            given["progress"] = False
-            study: Study = compare(names, **given)
+            names, keywords = self.arguments()
+            keywords["progress"] = False
+            study: Study = compare(names, **keywords)
             self.study = study  # which can be exported even if the rest is stopped
             if self.worth.value:
                 study.gain()
@@ -157,22 +141,22 @@ class Panel:
             self._start(self.study.confirm, "Confirm")
 
     def _stop(self, *_: Any) -> None:
-        self._watch.stop()
-        self.status.value = as_text("Stopping after this step…")
+        self._live.stop()
+        self.status.value = verbatim("Stopping after this step…")
 
-    def _start(self, work: Callable[[], Study], button: str) -> None:
+    def _start(self, work: Callable[[], Study], pressed: str) -> None:
         self._set_busy(True)
-        self._watch.begin()
+        self._live.begin()
         self.warnings.value = ""
-        self.status.value = as_text("Reading the corpus, and auditing each variant…")
-        self.thread = in_background(lambda: self._work(work, button), self._stop)
+        self.status.value = verbatim("Reading the corpus, and auditing each variant…")
+        self.thread = in_background(lambda: self._work(work, pressed), self._stop)
 
     def _warn(self, message: str) -> None:
-        if (line := as_text(f"Warning: {message}")) not in self.warnings.value:
+        if (line := verbatim(f"Warning: {message}")) not in self.warnings.value:
             self.warnings.value += line
 
-    def _work(self, work: Callable[[], Study], button: str) -> None:
-        LIVE.set(self._watch)
+    def _work(self, work: Callable[[], Study], pressed: str) -> None:
+        LIVE.set(self._live)
         WARNED_BY.set(self._warn)
         SHOWN_BY.set(lambda found: setattr(self.result, "value", found._repr_html_()))
         done = threading.Event()
@@ -185,20 +169,20 @@ class Panel:
                 drawing.join()
             self.study, self.result.value, outcome = study, study._repr_html_(), "Finished."
         except (StoppedError, KeyboardInterrupt):
-            outcome = f"Stopped. Press {button} to go on from here."
+            outcome = f"Stopped. Press {pressed} to go on from here."
         except Exception as error:
             outcome = f"Not finished: {error}"
         self._set_busy(False)
-        self.status.value = as_text(outcome)
+        self.status.value = verbatim(outcome)
 
     def _draw_until(self, done: threading.Event) -> None:
         last = False
         while not last:
             last = done.wait(_REDRAW_SECONDS)
             with suppress(ValueError):  # such as curves with no finite loss
-                if len(curves := self._watch.curves()):
+                if len(curves := self._live.curves()):
                     ended = (curves.step == curves.steps).sum()
-                    self.status.value = as_text(
+                    self.status.value = verbatim(
                         f"Training. Runs finished: {ended}; steps in all: {len(curves):,}."
                     )
                     self.curves.value, self.curves.layout.display = png(plots.curves(curves)), None
@@ -208,10 +192,10 @@ class Panel:
             assert self.study is not None
             path = self.study.export(self.folder.value)
             aside = sorted(x.name for x in path.parent.glob("earlier-*"))
-            kept = f" Earlier exports are kept in {', '.join(aside)} there." * bool(aside)
-            self.status.value = as_text(f"Wrote {path}, with the figures and tables beside it.{kept}")
+            kept = f" Earlier exports are kept in {', '.join(aside)} there." if aside else ""
+            self.status.value = verbatim(f"Wrote {path}, with the figures and tables beside it.{kept}")
         except Exception as error:
-            self.status.value = as_text(f"Not exported: {error}")
+            self.status.value = verbatim(f"Not exported: {error}")
 
 
 def panel(
@@ -228,10 +212,10 @@ def panel(
         find_protocol(protocol)
     if not isinstance(corpus, str | None) and not hasattr(corpus, "__fspath__"):
         raise ArchlabError("the panel takes a corpus's name or path; for anything else, call compare")
-    chosen = [*registry.REGISTERED][-1:] or ["classic"] if variants is None else variants
-    chosen = (
-        [chosen] if isinstance(chosen, str) else [*itertools.islice(chosen, len(registry.variants()) + 1)]
-    )
+    if variants is None:
+        variants = next(reversed(registry.REGISTERED), "classic")
+    most = len(registry.variants()) + 1  # so that an endless iterable ends
+    chosen = [variants] if isinstance(variants, str) else [*itertools.islice(variants, most)]
     if stray := [name for name in chosen if name not in registry.variants()]:
         raise unknown("variant", stray[0], registry.variants())
     return Panel(chosen, corpus, protocol, settings)

@@ -1,6 +1,8 @@
 """Controls for notebooks. Each wraps a plain function, so it can be tested and run without a browser."""
 
 import html
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from types import FunctionType
@@ -10,20 +12,37 @@ import ipywidgets as w
 from IPython.display import display
 from matplotlib.figure import Figure
 
+from archlab.display.report import verbatim
 from archlab.display.theme import png
 from archlab.errors import ArchlabError
-from archlab.files import visible
 from archlab.runs.run import Run, list_runs, load_run
 from archlab.runs.train import train
 from archlab.studies.live import StoppedError
-from archlab.workbook.background import in_background
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# An idle kernel ignores an interrupt, but Jupyter sends it to the kernel's children too. This one dies of it.
+_LISTENER = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.stdin.read()"
 
 
-def as_text(text: str) -> str:
-    shown = html.escape(visible(text, keep="\n\t"))
-    return f'<pre style="white-space: pre-wrap; line-height: 1.3">{shown}</pre>'
+def in_background(work: Callable[[], None], stop: Callable[[], None]) -> threading.Thread:
+    """Start `work` in a thread, because a busy kernel would not hear the Stop button.
+
+    If the kernel is interrupted before it ends, `stop` is called.
+    """
+    listener = subprocess.Popen([sys.executable, "-S", "-c", _LISTENER], stdin=subprocess.PIPE)
+
+    def listen() -> None:
+        if listener.wait():
+            stop()
+
+    def work_and_hang_up() -> None:
+        with listener:
+            work()
+
+    thread = threading.Thread(target=work_and_hang_up, daemon=True)
+    threading.Thread(target=listen, daemon=True).start()
+    thread.start()
+    return thread
 
 
 def _control(name: str, choice: Any) -> w.Widget:
@@ -36,6 +55,12 @@ def _control(name: str, choice: Any) -> w.Widget:
     if isinstance(choice, tuple):
         return w.SelectionSlider(options=list(choice[0]), value=choice[1], continuous_update=False, **common)
     return w.Dropdown(options=choice, **common)
+
+
+def button(label: str, on_click: Callable[[Any], None], **options: Any) -> w.Button:
+    made = w.Button(description=label, **options)
+    made.on_click(on_click)
+    return made
 
 
 def row(*widgets: w.Widget) -> w.Box:
@@ -88,9 +113,10 @@ class Explorer:
         try:
             picture, before = png(self._draw(**self.values)), bytes(self.picture.value)
             unmoved = f"Here, that change of {change.owner.description} leaves the picture as it was."
-            self.picture.value, self.message.value = picture, as_text(unmoved) * (picture == before)
+            self.picture.value = picture
+            self.message.value = verbatim(unmoved) if picture == before else ""
         except Exception as error:  # left to ipywidgets, it would go to a log that nobody has open
-            self.message.value = as_text(f"Not redrawn: {error}")
+            self.message.value = verbatim(f"Not redrawn: {error}")
 
 
 class TrainButton:
@@ -98,23 +124,21 @@ class TrainButton:
 
     def __init__(self, arguments: Callable[[], dict[str, Any]]) -> None:
         self._arguments, self._stopping = arguments, threading.Event()
-        self.start = w.Button(description="Train", button_style="primary")
-        self.stop = w.Button(description="Stop", disabled=True)
+        self.start = button("Train", self._start, button_style="primary")
+        self.stop = button("Stop", lambda _: self._stopping.set(), disabled=True)
         self.bar, self.message = w.IntProgress(), w.HTML()
         self.run: Run | None = None
-        self.start.on_click(self._start)
-        self.stop.on_click(lambda _: self._stopping.set())
         display(w.VBox([row(self.start, self.stop, self.bar), self.message]))
 
     def _start(self, _: Any) -> None:
         self._stopping.clear()
-        self.start.disabled, self.stop.disabled, self.message.value = True, False, as_text("Starting")
+        self.start.disabled, self.stop.disabled, self.message.value = True, False, verbatim("Starting")
         self.thread = in_background(self._train, self._stopping.set)
 
     def _report(self, _: Any, row: dict[str, float]) -> None:
         if row["step"] % 5 == 0:
             self.bar.value = row["step"]
-            self.message.value = as_text(f"step {row['step']}, loss {row['loss']:.3f}")
+            self.message.value = verbatim(f"step {row['step']}, loss {row['loss']:.3f}")
         if self._stopping.is_set():
             raise StoppedError
 
@@ -128,7 +152,7 @@ class TrainButton:
             outcome = "Stopped. Press Train to go on from here."
         except Exception as error:
             outcome = f"Not trained: {error}"
-        self.start.disabled, self.stop.disabled, self.message.value = False, True, as_text(outcome)
+        self.start.disabled, self.stop.disabled, self.message.value = False, True, verbatim(outcome)
 
 
 def _sampling_controls() -> dict[str, w.Widget]:
@@ -153,12 +177,10 @@ class PromptBox:
         self.prompt = w.Textarea(prompt, description="prompt", layout={"width": "75%"})
         self.controls = _sampling_controls()
         self.stop = w.Text(description="stop at", placeholder="any text; \\n is a line end")
-        self.generate = w.Button(description="Generate", button_style="primary")
-        self.refresh, self.output = w.Button(description="Refresh runs"), w.HTML()
+        self.generate = button("Generate", self._generate, button_style="primary")
+        self.refresh, self.output = button("Refresh runs", self._list_runs), w.HTML()
         self._opened = run
         self._list_runs(None)
-        self.refresh.on_click(self._list_runs)
-        self.generate.on_click(self._generate)
         rows = row(self.runs, self.refresh), self.prompt, row(*self.controls.values(), self.stop)
         display(w.VBox([*rows, self.generate, self.output]))
 
@@ -171,21 +193,18 @@ class PromptBox:
         self.runs.value = chosen if chosen in ids else next(iter(ids), None)
 
     def _generate(self, _: Any) -> None:
-        self.output.value = as_text("Sampling")
+        self.output.value = verbatim("Sampling")
         try:
             if self.runs.value is None:
                 raise ArchlabError("no run is stored yet; train one, then press Refresh runs")
-            if (
-                self._opened is None
-                or self._opened.id != self.runs.value
-                or self._opened.status == "unfinished"
-            ):
-                self._opened = load_run(self.runs.value)
+            run = self._opened
+            if run is None or run.id != self.runs.value or run.status == "unfinished":
+                run = self._opened = load_run(self.runs.value)
             sampling = _sampling(self.controls)
             stop = self.stop.value.replace("\\n", "\n") or ()
-            self.output.value = as_text(self._opened.generate(self.prompt.value, stop=stop, **sampling))
+            self.output.value = verbatim(run.generate(self.prompt.value, stop=stop, **sampling))
         except Exception as error:
-            self.output.value = as_text(f"Nothing generated: {error}")
+            self.output.value = verbatim(f"Nothing generated: {error}")
 
 
 class SideBySide:
@@ -194,9 +213,8 @@ class SideBySide:
     def __init__(self, runs: Mapping[str, Run], prompt: str = "") -> None:
         self._runs, self.controls = runs, _sampling_controls()
         self.prompt = w.Textarea(prompt, description="prompt", layout={"width": "75%"})
-        self.generate = w.Button(description="Generate", button_style="primary")
+        self.generate = button("Generate", self._generate, button_style="primary")
         self.outputs = {label: w.HTML(layout={"flex": "1 1 18em"}) for label in runs}
-        self.generate.on_click(self._generate)
         display(
             w.VBox([self.prompt, row(*self.controls.values()), self.generate, row(*self.outputs.values())])
         )
@@ -207,4 +225,4 @@ class SideBySide:
                 text = run.generate(self.prompt.value, **_sampling(self.controls))
             except Exception as error:
                 text = f"Nothing generated: {error}"
-            self.outputs[label].value = f"<b>{html.escape(label)}</b>{as_text(text)}"
+            self.outputs[label].value = f"<b>{html.escape(label)}</b>{verbatim(text)}"
