@@ -123,18 +123,18 @@ def test_the_shell_deletes_only_when_told_to(text, capsys):
     assert list(archlab.list_runs().id) == [kept.id]
 
 
-def test_opening_a_run_looks_into_no_other(text, monkeypatch):
-    run, root, listed = archlab.train(corpus=text, **SHORT), runs_dir(), []
-    for number in range(20):
-        (root / f"{number:016x}").mkdir()
+def test_opening_a_run_or_a_study_looks_into_no_other(monkeypatch):
+    root, listed = shutil.copytree(ROOT / "tests/studies/format_1/own-store", runs_dir()), []
+    run, study = root / archlab.list_runs().id[0], next(root.glob(".studies/*.json"))
 
     def noting(usual):
         return lambda path=".": listed.append(os.fspath(path)) or usual(path)
 
     for name in ("scandir", "listdir"):
         monkeypatch.setattr(os, name, noting(getattr(os, name)))
-    for name, allowed in ((run.id, []), (run.path, []), (str(run.path), []), (run.id[:8], [root])):
-        listed.clear()
-        assert archlab.load_run(name).id == run.id
-        in_store = {path for path in listed if path.startswith(str(root))}
-        assert in_store - {str(run.path)} == set(map(str, allowed))
+    for load, path in ((archlab.load_run, run), (archlab.load_study, study)):
+        for name, allowed in ((path.stem, []), (path, []), (str(path), []), (path.stem[:8], [path.parent])):
+            listed.clear()
+            assert load(name).id == path.stem
+            in_store = {folder for folder in listed if folder.startswith(str(root))}
+            assert in_store - {str(run)} == set(map(str, allowed))

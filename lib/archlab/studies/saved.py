@@ -1,5 +1,6 @@
 """Saved studies on disk: one JSON file each. docs/run-format.md describes it; keep the two in step."""
 
+import glob
 import json
 import math
 import os
@@ -55,7 +56,10 @@ def damaged(path: Path) -> ArchlabError:
 
 def find(name: Any) -> Path:
     """By its id, the start of its id, or its path."""
-    matches = [x for x in folder().glob("*.json") if isinstance(name, str) and x.stem.startswith(name)]
+    matches = []
+    if isinstance(name, str) and not os.path.dirname(name):  # a path is no id
+        whole = folder() / f"{name}.json"
+        matches = [whole] if os.path.isfile(whole) else [*folder().glob(f"{glob.escape(name)}*.json")]
     if len(matches) > 1:
         raise ArchlabError(f"{len(matches)} studies have ids that start with {name!r}; give more of the id")
     if matches:
