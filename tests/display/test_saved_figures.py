@@ -58,7 +58,7 @@ def test_a_users_own_plot_is_saved_and_not_listed(tmp_path):
 
 @pytest.mark.parametrize("folder", sorted(ROOT.glob("figures/reference/*")), ids=lambda folder: folder.name)
 def test_each_committed_figure_is_that_of_its_csv(folder):
-    redrawn = dict(saved_figures.drawings(folder))
+    redrawn = dict(saved_figures.figures_of(folder))
     assert redrawn.keys() == set(folder.glob("*.png"))
     for path, figure in redrawn.items():
         # Coarsely, since another build of the font library shades letters a little differently.

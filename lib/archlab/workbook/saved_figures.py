@@ -18,18 +18,13 @@ from archlab.plugins import find, ideas
 
 INDEX = "figures.json"
 # Only these can be named in an index, so redrawing a folder runs no code of its choosing.
-_MODULES = {
-    "anatomy": anatomy,
-    "charts": charts,
-    "plots": plots,
-    "text_plots": text_plots,
-}
+_MODULES = {"anatomy": anatomy, "charts": charts, "plots": plots, "text_plots": text_plots}
 _MODULES |= {folder: find(folder, idea.plots) for folder, idea in ideas().items() if idea.plots}
 _PLOTS: dict[str, Callable[..., Figure]] = {
     f"{family}.{name}": plot
     for family, module in _MODULES.items()
     for name, plot in vars(module).items()
-    if hasattr(plot, "__wrapped__")
+    if hasattr(plot, "__wrapped__")  # by `themed`
 }
 
 
@@ -42,6 +37,27 @@ def _index(folder: Path) -> dict[str, Any]:
         raise ArchlabError(f"{folder / INDEX} is damaged; delete it and run its notebook again") from None
 
 
+def _entry(
+    plot: Callable[..., Figure], table: pd.DataFrame, caption: str, options: dict[str, Any]
+) -> dict[str, Any] | None:
+    """How to draw it again, or None if the plot is a user's own or JSON cannot hold its options."""
+    names = [name for name, known in _PLOTS.items() if known is plot]
+    if not names:
+        return None
+    try:
+        options = json.loads(json.dumps(options, default=lambda value: value.tolist()))
+    except (TypeError, AttributeError):
+        return None
+    types = table.infer_objects().dtypes  # which a CSV forgets
+    return {
+        "plot": names[0],
+        "options": options,
+        "caption": caption,
+        "text": [column for column, kind in types.items() if kind.kind not in "biuf"],
+        "real": [column for column, kind in types.items() if kind.kind == "f"],
+    }
+
+
 def save(
     folder: Path,
     name: str,
@@ -51,18 +67,7 @@ def save(
     options: dict[str, Any],
 ) -> None:
     write_table(table, folder / f"{name}.csv")
-    types = table.infer_objects().dtypes
-    entry: Any = {
-        "plot": next((key for key, known in _PLOTS.items() if known is plot), None),
-        "options": options,
-        "caption": caption,
-        "text": [column for column, kind in types.items() if kind.kind not in "biuf"],
-        "real": [column for column, kind in types.items() if kind.kind == "f"],
-    }
-    try:
-        entry = entry["plot"] and json.loads(json.dumps(entry, default=lambda value: value.tolist()))
-    except (TypeError, AttributeError):
-        entry = None
+    entry = _entry(plot, table, caption, options)
     # From the file, so that the picture is the one that a redraw gives. A user's own plot is drawn only now.
     figure = _drawn(folder, name, entry) if entry else captioned(plot(table, **options), caption)
     entries = sorted((_index(folder) | {name: entry}).items())
@@ -81,7 +86,7 @@ def _drawn(folder: Path, name: str, entry: dict[str, Any]) -> Figure:
     return captioned(_PLOTS[entry["plot"]](table, **entry["options"]), entry["caption"])
 
 
-def drawings(folder: Path) -> Iterator[tuple[Path, Figure]]:
+def figures_of(folder: Path) -> Iterator[tuple[Path, Figure]]:
     """Each figure of a folder, drawn from its CSV, with the path of its PNG."""
     for name, entry in _index(folder).items():
         try:
@@ -94,5 +99,5 @@ def drawings(folder: Path) -> Iterator[tuple[Path, Figure]]:
 
 
 def redraw(folder: Path) -> None:
-    for path, figure in drawings(folder):
+    for path, figure in figures_of(folder):
         write_files(folder, {path.name: png(figure)})
