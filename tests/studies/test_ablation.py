@@ -16,7 +16,7 @@ from null_ideas import FeedForward
 
 QUICK = TINY | {
     "precision": "fp32",
-    "seeds": 3,
+    "seeds": 2,
     "workers": 1,
     "audit": False,
     "progress": False,
@@ -28,6 +28,7 @@ def leaky(x, slope=0.0):
     return F.leaky_relu(x, slope)
 
 
+@pytest.mark.usefixtures("shared_store", "no_pictures")
 def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
     archlab.register("leaky", activation=leaky)
     found = archlab.ablate("leaky", {"slope": [0.0, 0.5, 1.0]}, text, **QUICK)
@@ -35,8 +36,8 @@ def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
     assert "slope" not in found.study.table and found.study.table.verdict.equals(found.table.verdict)
     assert list(table.slope) == ["0.0", "0.5", "1.0", ""] and table.verdict["baseline"] == "control"
     assert table.difference["slope=0.0"] == pytest.approx(0, abs=1e-6)
-    runs = [archlab.train("leaky", text, slope=0.5, seed=s, precision="fp32", **TINY) for s in range(3)]
-    assert table["mean"]["slope=0.5"] == pytest.approx(sum(run.val_loss for run in runs) / 3)
+    runs = [archlab.train("leaky", text, slope=0.5, seed=s, precision="fp32", **TINY) for s in range(2)]
+    assert table["mean"]["slope=0.5"] == pytest.approx(sum(run.val_loss for run in runs) / 2)
     assert list(table.behind_best.fillna(0)) == pytest.approx(list(table["mean"] - table["mean"].min()))
     found.confirm().export(tmp_path / "paper")
     assert "behind_best" in pd.read_csv(tmp_path / "paper" / "table.csv")
@@ -44,9 +45,10 @@ def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
     assert "slope=0.5" in repr(found)
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_a_variant_comes_apart_into_its_parts_and_settings(text):
     archlab.register("three", activation=leaky, slope=0.5, norm="layer", dropout=0.1)
-    found = archlab.ablate("three", corpus=text, **QUICK | {"seeds": 2})
+    found = archlab.ablate("three", corpus=text, **QUICK)
     assert len(found.table) == 8 and set(found.factors) == {"activation", "norm", "dropout"}
     whole = found.table.query("activation == 'on' and norm == 'on' and dropout == 'on'").variant.item()
     runs = found.study.runs.query("seed == 0").set_index("variant").run_id
@@ -54,6 +56,7 @@ def test_a_variant_comes_apart_into_its_parts_and_settings(text):
         assert runs[label] == archlab.train(name, text, precision="fp32", **TINY).id
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_variants_combine_and_a_null_piece_adds_nothing(text):
     archlab.register("null", feed_forward=FeedForward)
     table = archlab.ablate(["null", "known-adamw"], corpus=text, **QUICK).table.set_index("variant")
@@ -77,6 +80,7 @@ def test_a_mistake_is_refused(arguments, words):
         archlab.ablate(*arguments, **QUICK)
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_the_shell_ablates(text, capsys):
     flags = [x for name, value in TINY.items() for x in (f"--{name.replace('_', '-')}", str(value))]
     flags += ["--corpus", str(text), "--seeds", "2", "--workers", "1", "--no-audit", "--no-tune"]

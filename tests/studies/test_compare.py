@@ -57,6 +57,7 @@ def test_a_rate_at_the_end_of_the_search_has_a_caveat(text, monkeypatch):
     assert "end of the search" in study.table.caveat[1]
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_diverged_runs_stay_in_the_table(text):
     variants = {"baseline": {}, "wild": {"variant": "classic", "lr": 100}}
     with pytest.warns(archlab.ArchlabWarning, match="2 of 2 runs of wild diverged"):
@@ -87,6 +88,7 @@ def test_a_bad_study_is_refused_before_any_training(text, variants, options, mes
     assert archlab.list_runs().empty
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_a_twin_is_added_and_judged_against(text):
     study = archlab.compare(["baseline", "favor"], text, 2, **FAST)
     table, scores = study.table.set_index("variant"), study.runs.groupby("variant").score.mean()
@@ -155,6 +157,7 @@ def test_equal_parameters_finds_the_nearest_width(text):
     )
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_an_added_twin_takes_its_variants_scale(text):
     variants = {"geometric": {"d_model": 8, "steps": 3}, "wider": {"variant": "geometric", "steps": 2}}
     table = archlab.compare(variants, text, 2, **FAST).table.set_index("variant")

@@ -64,6 +64,7 @@ def test_with_no_corpus_a_protocol_asks_for_its_own(monkeypatch):
     assert asked == ["embedded", "wikitext-2", "wikitext-103", "embedded"]
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_train_sweep_and_compare_share_their_runs(text):
     run = archlab.train("baseline", text, protocol="screen", seed=2, **SHRUNK)
     assert archlab.sweep([{"seed": 2}], text, protocol="screen", workers=1, **SHRUNK).run_id[0] == run.id
@@ -82,6 +83,7 @@ def test_a_corpus_that_a_run_would_read_again_gets_a_warning_and_a_caveat(text):
     assert "too small" in study.caveats[0]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_second_study_trains_only_its_own_variant_and_says_so_first(text, capsys, tmp_path):
     first = archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK | {"progress": True})
     assert "(8 of baseline, 4 of known-gelu)" in capsys.readouterr().err
@@ -113,6 +115,7 @@ def test_more_minutes_add_runs_to_those_there_are(text):
     assert few.table.verdict[1] == "inconclusive" and "more minutes than the 0.01 that" in repr(few)
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_seeds_under_a_protocol_are_shared_and_judged_in_pairs(text):
     study = archlab.compare(["baseline", "known-gelu"], text, 2, margin=0, **QUIET)
     assert study.runs.seed.tolist() == [0, 0, 1, 1] and study.runs.lr.tolist() == [*study.table.lr] * 2
@@ -121,6 +124,7 @@ def test_seeds_under_a_protocol_are_shared_and_judged_in_pairs(text):
     assert judged.iloc[0].to_dict() == study.table[judged.columns].iloc[1].to_dict()
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_a_null_idea_has_the_baselines_own_loss(text):
     study = archlab.compare({"baseline": {}, "null": {"feed_forward": FeedForward}}, text, 2, **QUIET)
     assert study.table.difference[1] == pytest.approx(0, abs=1e-4)
@@ -141,9 +145,11 @@ def test_a_whole_model_is_scouted_and_its_rival_goes_without_the_lookback(text):
     assert study.runs.query("variant == 'bigram'").lr.min() > 4 * study.tuning.lr.iloc[2]
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
     plain = {name: x for name, x in QUIET.items() if name not in ("protocol", "vocab_size")}
-    assert "runs of each" in archlab.compare(["baseline", "classic"], text, minutes=0.01, **plain).scope
+    study = archlab.compare(["baseline", "classic"], text, minutes=0.01, tune=False, **plain)
+    assert "4 to 8 runs of each" in study.scope
     rungs = {name: x for name, x in QUIET.items() if name != "steps"}
     ladder = archlab.compare(["baseline", "classic"], text, 2, ladder={"steps": [2, 4]}, tune=False, **rungs)
     assert len(ladder.runs) == 8 and ladder.first.settings["classic"]["tokenizer"] == "bpe"
@@ -167,6 +173,7 @@ def test_a_mistake_is_refused_before_training(text, arguments, words):
     assert archlab.list_runs().empty
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_the_record_goes_with_a_verdict_and_says_where_the_study_left_it(text, monkeypatch):
     row = {
         "corpus": "wikitext-2",
@@ -218,6 +225,7 @@ def test_the_report_card_has_every_measure(text, monkeypatch):
         study.report_card(["recal"])
 
 
+@pytest.mark.usefixtures("shared_store")
 def test_the_shell_takes_a_protocol(text, capsys):
     from archlab.cli import main
 
@@ -225,7 +233,7 @@ def test_the_shell_takes_a_protocol(text, capsys):
     flags += ["--corpus", str(text), "--protocol", "screen", "--json"]
     main(["train", *flags])
     assert json.loads(capsys.readouterr().out)["settings"]["embed_previous"] == 1
-    more = ["--minutes", "0.01", "--workers", "1", "--no-audit", "--gain"]
+    more = ["--minutes", "0.01", "--no-tune", "--workers", "1", "--no-audit", "--gain"]
     main(["compare", "baseline", "known-gelu", *flags, *more])
     found = json.loads(capsys.readouterr().out)
     assert found["protocol"] == "screen" and found["record"].startswith("Record")

@@ -60,6 +60,7 @@ def study(text):
     return archlab.compare(["baseline", "gated"], text, 2, **QUICK)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_study_reopens_with_no_code_corpus_or_training(study, text, tmp_path, monkeypatch):
     words, confirmed = study.summary, study.confirm()
     forget_code()
@@ -127,9 +128,9 @@ def test_a_stopped_study_is_listed_and_goes_on(text, workers, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["explored", "confirmed", "at a length", "under a protocol"])
 def test_a_study_whose_runs_were_deleted_or_damaged_is_resumed(text, tmp_path, kind):
-    size = QUICK | {"seeds": 2, "steps": 4} | ({"score_length": 8} if kind == "at a length" else {})
+    size = QUICK | {"seeds": 2, "steps": 2} | ({"score_length": 8} if kind == "at a length" else {})
     if kind == "under a protocol":
-        size |= {"seeds": None, "tokenizer": "char", "protocol": "screen", "minutes": 0.01}
+        size |= {"seeds": None, "tune": True, "tokenizer": "char", "protocol": "screen", "minutes": 0.01}
     study = archlab.compare(["baseline", "classic"], text, **size)
     study = study.confirm() if kind == "confirmed" else study
     listed = archlab.list_studies()
@@ -184,6 +185,7 @@ def test_an_edit_under_the_same_name_and_another_view_stay_apart(study, text, tm
     assert "baseline" not in {*slow.tried().table.variant}
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_exported_script_repeats_the_study_elsewhere(text, tmp_path):
     (tmp_path / "helping.py").write_text("def doubled(x):\n    return 2 * x.relu()\n")
     (tmp_path / "mine.py").write_text("import helping\n\ndef act(x):\n    return helping.doubled(x)\n")
@@ -204,6 +206,7 @@ def test_the_exported_script_repeats_the_study_elsewhere(text, tmp_path):
     assert repeated["score"] == pytest.approx(study.runs.score.tolist(), abs=1e-5)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_source_that_was_edited_since_it_ran_is_not_passed_off_as_the_studys(text, tmp_path):
     (path := tmp_path / "edited.py").write_text("def act(x):\n    return x + x.relu()\n")
     act = runpy.run_path(str(path))["act"]

@@ -36,6 +36,8 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
     entrants = {f"{x.label} with {in_words(x.point)}" if x.point else x.label: x for x in request.entrants}
     control = next(name for name, entrant in entrants.items() if entrant.label == request.baseline)
     jobs = {name: revived(entrant.job) for name, entrant in entrants.items()}
+
+    # 1. Refuse a variant that cannot be trusted or trained, and note what is unfair in the rest.
     if request.equal == "parameters":
         jobs = budgets.equal_parameters(jobs, control)
     audits = {
@@ -55,6 +57,7 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
             request = replace(request, notes=_told(request.notes, ((entrants[name].label, x) for x in found)))
         saved.begin(request)
 
+        # 2. The checks that take time. From here on, a study that is stopped can be resumed.
         notes, ratios = request.notes, {}
         if request.equal == "time":
             ratios = joined().from_first(partial(timing.time_ratios, jobs, control, retime))
@@ -66,12 +69,14 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
         for name, report in audits.items():
             audits[name] = once_trained(entrants[name].label, report, jobs[name].but(seed=seed), runner)
 
+        # 3. Train.
         ready = replace(request, entrants=[x._replace(job=jobs[name]) for name, x in entrants.items()])
         if where["progress"] and where["cluster"] is None and (request.protocol or request.minutes):
             say(expected_time(ready, runner.executor.at_once(jobs[control])))
         arms = ready.arms()
         runs, tuning = train(ready, arms, runner)
 
+    # 4. Each variant is represented by its best point of the grid, at its chosen rate.
     names, best = dict(zip(arms, entrants, strict=True)), leaders([*arms])
     winners = {label: _at_chosen_rate(arms[arm], arm) for label, arm in best.items()}
     for label, arm in best.items():
