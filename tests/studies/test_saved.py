@@ -198,7 +198,7 @@ def test_the_exported_script_repeats_the_study_elsewhere(text, tmp_path):
     script = study.export(tmp_path / "paper").with_name("repeat.py")
     for name in ("helping.py", "mine.py"):
         (tmp_path / name).unlink()
-    elsewhere = os.environ | {"ARCHLAB_RUNS": str(tmp_path / "elsewhere")}
+    elsewhere = os.environ | {"ARCHLAB_RUNS": str(tmp_path / "elsewhere"), "LOKY_MAX_CPU_COUNT": "1"}
     subprocess.run([sys.executable, script], env=elsewhere, check=True, cwd=tmp_path.parent)
     results = [json.loads(path.read_text())["result"] for path in tmp_path.glob("elsewhere/.studies/*")]
     (repeated,) = (result["runs"] for result in results if result["split"] == "test")
