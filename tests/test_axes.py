@@ -6,7 +6,7 @@ import math
 import pytest
 
 import archlab
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from own_layers import Mixer, Tempered
 
 # Random feedback learns slowly, and hardly at all in a narrower model.

@@ -125,7 +125,7 @@ def test_stored_weights_load_into_a_built_model_both_ways(text, variant):
 
 @pytest.mark.parametrize("default", ["=0", "=0.0", "=1", "=0.5", "=None", "", ": float"])
 def test_a_whole_number_is_one_run_however_it_is_written(text, default):
-    from archlab.runs.train import Job
+    from archlab.runs.job import Job
 
     exec(f"def act(x, shift{default}):\n    return x.relu() + shift", names := {})
     ids = [

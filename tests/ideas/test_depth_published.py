@@ -8,7 +8,7 @@ import torch
 
 import archlab
 from archlab.ideas.depth_as_time.analysis.published import at_equal_time, curves, published
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies.sweeps import sweep
 from archlab.training import hardware
 

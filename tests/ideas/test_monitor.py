@@ -8,7 +8,7 @@ from archlab.diagnostics.history import logged
 from archlab.ideas.favor.analysis.similarity import by_head
 from archlab.ideas.feedback.analysis.gradients import gradients
 from archlab.ideas.orthogonality.penalty import ortho_weight, penalty
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from helpers import SMALL, TINY, resolve, same_weights, shaken
 
 

@@ -11,7 +11,7 @@ import archlab
 from archlab import plugins
 from archlab.ideas import IDEAS
 from archlab.runs import numerics
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.variant.built_in import TWINS, VARIANTS
 from archlab.variant.registry import GALLERY
 from helpers import ROOT, TINY, python
@@ -53,7 +53,7 @@ for root in {roots}:
         del sys.modules[name]
     import archlab, archlab.bench, archlab.workbook.saved_figures, archlab.cli
     from archlab import *
-    from archlab.runs.train import Job
+    from archlab.runs.job import Job
     assert archlab.bench.benchmarks()
     assert archlab.__file__.startswith(root) and archlab.load_run({stored!r}).generate("the", 2)
     jobs = [Job.read(name, {text!r}, {tiny}) for name in {names} if name in archlab.variants()]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import archlab
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from helpers import SMALL, TINY, shaken
 from own_layers import Leaky, MaskedMixer, Mixer, Plain, Tempered
 

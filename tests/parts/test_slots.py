@@ -13,7 +13,7 @@ from torch import nn
 import archlab
 import null_ideas
 from archlab.model.slots import SLOTS
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.training.roles import by_role
 from helpers import ROOT, SMALL, TINY, same_weights, shaken
 from null_ideas import NULL

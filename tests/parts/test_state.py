@@ -12,7 +12,7 @@ from torch import nn
 
 import archlab
 from archlab.diagnostics.measures import breakdown
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from helpers import SMALL, TINY, same_weights
 from null_ideas import NULL, FeedForward, MuonAndAdamW
 from own_layers import Plain, Tempered

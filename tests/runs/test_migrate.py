@@ -53,6 +53,8 @@ def test_a_run_gives_its_logits_and_a_new_score(stored, recwarn):
     run = archlab.load_run(stored["run"])
     assert run.model(torch.arange(5)[None])[0, -1].tolist() == pytest.approx(stored["logits"], abs=1e-5)
     assert run.evaluate("test")["loss"] == pytest.approx(stored["test loss"], abs=1e-5)
+    on_disk = json.loads((run.path / "run.json").read_text())  # the release that wrote it can still read it
+    assert "test" in on_disk["scores"] and on_disk["settings"]["parts"]["task"]["kind"] == "task"
     assert not [x for x in recwarn if x.category is archlab.ArchlabWarning]
 
 

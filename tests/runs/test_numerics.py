@@ -3,7 +3,7 @@
 import pytest
 
 from archlab.runs import numerics
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from helpers import TINY
 
 

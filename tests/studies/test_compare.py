@@ -6,7 +6,7 @@ import pytest
 import archlab
 from archlab.model.cost import count_parameters
 from archlab.runs import train as train_module
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies import timing
 from helpers import TINY
 

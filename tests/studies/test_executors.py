@@ -19,7 +19,7 @@ import torch
 
 import archlab
 from archlab.files import runs_dir
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies import cluster as cluster_module
 from archlab.studies import executors
 from archlab.training import hardware

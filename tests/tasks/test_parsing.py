@@ -12,9 +12,9 @@ import archlab
 from archlab import ArchlabError, ArchlabWarning
 from archlab.cli import main
 from archlab.model.cost import count_parameters
+from archlab.runs.job import Job
 from archlab.runs.migrate import as_scored
 from archlab.runs.parsers import parser_settings
-from archlab.runs.train import Job
 from archlab.tasks.parsing.conllu import read_conllu
 from archlab.tasks.parsing.grammar import generated_conllu
 from archlab.tasks.parsing.task import ParsingTask

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import archlab
 from archlab import files
 from archlab.model import transformer
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.seeding import seeded, stream
 from archlab.training import fast, hardware
 from archlab.training.fast import attention, loss

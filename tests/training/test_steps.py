@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import archlab
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from helpers import TINY, same_weights
 
 PLAIN = TINY | {"precision": "fp32", "schedule": "constant", "warmup": 0.0, "grad_clip": 0.0, "lr": 0.01}

@@ -10,7 +10,7 @@ from archlab.bench.measuring import Scale
 from archlab.files import packaged_workbook
 from archlab.model.cost import count_parameters
 from archlab.progress import progress_bar
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.training import hardware
 from archlab.variant.built_in import FAMILIES, TWINS
 from archlab.variant.registry import GALLERY

@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from archlab.files import data_dir
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies.executors import NO_RECYCLING
 from archlab.studies.timing import step_seconds
 

@@ -10,7 +10,7 @@ import pandas as pd
 from archlab.bench.measuring import BY_WORD, NANOGPT, Scale
 from archlab.bench.turns import Entrant, train_in_turns
 from archlab.errors import warn
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies.engine import tune
 from archlab.studies.rule import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper

@@ -15,7 +15,7 @@ from archlab.bench.plain import Gpt2, PlainGPT, PlainTrainer
 from archlab.model.cost import flops_per_token
 from archlab.model.transformer import LanguageModel
 from archlab.progress import progress_bar
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.tasks.selection import make_task
 from archlab.training.fast.linear import product
 from archlab.training.loop import Trainer

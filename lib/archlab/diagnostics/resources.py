@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from archlab.model.forward_pass import Mask
 from archlab.model.generation import Sampling, sample
-from archlab.runs.train import CorpusLike, Job
+from archlab.runs.job import CorpusLike, Job
 from archlab.seeding import stream
 from archlab.training import hardware
 

@@ -7,14 +7,17 @@ import importlib
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import torch
+
 from archlab.errors import ArchlabError
 from archlab.files import json_hash
+from archlab.model.code import Code
 from archlab.model.copying import pickled
 from archlab.model.fingerprint import Fingerprint, is_installed
 from archlab.variant.watching import Watch, content_hash
@@ -45,7 +48,21 @@ class Dependencies:
     known: frozenset[tuple[str, str]] = frozenset()  # the functions that the fingerprints cover
 
     @classmethod
-    def found(cls, watch: Watch, fingerprints: list[Fingerprint]) -> "Dependencies":
+    def of(cls, code: Code, work: Callable[[], None]) -> "Dependencies":
+        """What this code uses during the `work`."""
+        fingerprints = [*map(Fingerprint, code.load().values())]
+        if not any(one.definitions for one in fingerprints):  # all of it is installed
+            return cls()
+        for _ in range(2):  # again if it wrote a file, which from now on it may read instead
+            # `rehearse` reports a fault, where the run is trained. The run itself is watched too.
+            with suppress(Exception), torch.inference_mode(False), torch.enable_grad():
+                (watch := Watch()).run(work, closely=True)
+            if None not in watch.files.values():
+                break
+        return cls._found(watch, fingerprints)
+
+    @classmethod
+    def _found(cls, watch: Watch, fingerprints: list[Fingerprint]) -> "Dependencies":
         known = frozenset(name for one in fingerprints for name in one.functions)
         names = _unforeseen_modules(watch, known).union(*(one.imported for one in fingerprints))
         # An import goes through the packages above a module.

@@ -14,13 +14,13 @@ from archlab.model.tracing import throwaway
 from archlab.runs import store, trackers
 from archlab.runs.dependencies import Dependencies
 from archlab.runs.numerics import numerics
-from archlab.runs.rehearsal import dependencies_of
 from archlab.runs.run import Run
 from archlab.tasks.parsing.treebank import Treebank, TreebankLike
 from archlab.tasks.selection import Data, load_data, make_model, make_task
 from archlab.training import hardware
 from archlab.training.loop import Trainer
 from archlab.training.ranks import ALONE, Ranks
+from archlab.training.scoring import score
 from archlab.variant.registry import resolve
 from archlab.variant.settings import Settings
 from archlab.variant.variant import Keywords, Variant
@@ -49,8 +49,25 @@ class Job:
 
     def with_code(self) -> "Job":
         """With the user's parts as they were last noted, and with what those use as they run."""
-        job = replace(self, code=code_of(self.settings.user_parts()))
-        return replace(job, dependencies=dependencies_of(job)) if job.code else job
+        job = replace(self, code=code_of(self.settings.parts))
+        return replace(job, dependencies=Dependencies.of(job.code, job._small_step)) if job.code else job
+
+    def trial(self, **changes: Any) -> "Job":
+        """A few steps that stand for this job at every seed, rate and length of run."""
+        return self.but(seed=0, lr=1e-3, steps=4, warmup=0.0, eval_every=None, patience=None, **changes)
+
+    def _small_step(self) -> None:
+        """Build a copy of the model, train it for a step and score a window, for a watcher to see."""
+        machine = hardware.describe_machine("cpu" if self.settings.device == "cpu" else "auto")
+        small = self.trial(batch_size=min(2, self.settings.batch_size), grad_accum=1).settled([machine])
+        with (
+            throwaway(),
+            hardware.within_memory(small.memory_needed, hardware.pick_device(machine["device"])),
+        ):
+            trainer = small.trainer()
+            trainer.step()
+            if self.settings.task != "parse":
+                score(trainer.task, trainer.model, "valid", 1)
 
     @property
     def tokens(self) -> int:

@@ -50,10 +50,8 @@ def _first_home(module: str, name: str) -> str:
     return f"archlab.{home}" if home else module
 
 
-def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Format 1 kept a user's parts in three places: `layer`, `parts` by slot, and the entries of `layers`."""
-    if isinstance(stored.get("parts"), list):
-        return dict(stored)
     values, layers = dict(stored), stored.get("layers") or []
     everywhere = [values.pop("layer", None), *(stored.get("parts") or {}).values()]
     places = [(None, everywhere), *((index, entry.values()) for index, entry in enumerate(layers))]
@@ -68,9 +66,9 @@ def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def run_record(record: dict[str, Any]) -> dict[str, Any]:
     """`format` stays as it was, since it also tells how the run's weights are named."""
-    if "ideas" in record:
+    if record["format"] > 1:
         return record
-    return record | {"settings": settings(record["settings"]), "ideas": _removed_ideas(record)}
+    return record | {"settings": _settings(record["settings"]), "ideas": _removed_ideas(record)}
 
 
 def _removed_ideas(record: Mapping[str, Any]) -> list[str]:
@@ -79,7 +77,7 @@ def _removed_ideas(record: Mapping[str, Any]) -> list[str]:
     stored, fields = record["settings"], Settings.model_fields
     if not (unknown := stored.keys() - {*fields, "layer"}):
         return []
-    read = Settings.read({name: x for name, x in settings(stored).items() if name in fields})
+    read = Settings.read({name: x for name, x in _settings(stored).items() if name in fields})
     identity = {name: x for name, x in read.identity().items() if name not in ("parts", "layers")}
     versions = {name: x for name, x in record["versions"].items() if name != "archlab"}
     unused = json_hash([identity, record["corpus"]["hash"], versions]).startswith(record["id"])
@@ -116,7 +114,7 @@ def study_record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _job(job: dict[str, Any]) -> dict[str, Any]:
-    return job | {"settings": settings(job["settings"])}
+    return job | {"settings": _settings(job["settings"])}
 
 
 def _study_result(old: dict[str, Any]) -> dict[str, Any]:
@@ -126,9 +124,8 @@ def _study_result(old: dict[str, Any]) -> dict[str, Any]:
         rule["seeds"] = [*dict.fromkeys(old["runs"]["seed"])]
     else:
         rule["family"], rule["minutes"], fixed_runs = old["design"]
-        if (
-            fixed_runs
-        ):  # under a protocol, `seeds` asked for unpaired runs, whose one look had the whole error rate
+        # Under a protocol, `seeds` asked for unpaired runs, whose one look had the whole error rate.
+        if fixed_runs:
             rule["shares"] = [1.0] * 17
     notes, audits = {label: [*its] for label, its in old["notes"].items()}, dict(old["audits"])
     for label, (ratio, low, *_) in old["ratios"].items():

@@ -11,8 +11,9 @@ from pydantic import Field
 from archlab.errors import ArchlabError, unknown, warn
 from archlab.files import write_atomically
 from archlab.options import Options
+from archlab.runs.job import Job
 from archlab.runs.run import Run, load_run
-from archlab.runs.train import Job, train
+from archlab.runs.train import train
 from archlab.tasks.parsing.conllu import Sentence, conllu_path, read_conllu
 from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.parsing.task import ParsingTask, predict, score_trees

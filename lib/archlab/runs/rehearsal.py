@@ -4,7 +4,7 @@ import copy
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,53 +18,20 @@ from archlab.model.fingerprint import Fingerprint
 from archlab.model.parts import user_parts
 from archlab.model.state import REMEDY
 from archlab.model.tracing import throwaway
-from archlab.runs.dependencies import Dependencies
+from archlab.runs.job import Job
 from archlab.seeding import seeded
 from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD
-from archlab.training.hardware import describe_machine, pick_device, within_memory
+from archlab.training.hardware import pick_device
 from archlab.training.loop import Trainer
-from archlab.training.scoring import drawing, score
-from archlab.variant.watching import Watch
-
-if TYPE_CHECKING:
-    from archlab.runs.train import Job
+from archlab.training.scoring import drawing
 
 _ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}  # parallel sums differ from one call to the next
 
 
-def _trial(job: "Job", **changes: Any) -> "Job":
-    return job.but(seed=0, lr=1e-3, steps=4, warmup=0.0, eval_every=None, patience=None, **changes)
-
-
-def dependencies_of(job: "Job") -> Dependencies:
-    """By watching a copy of the model as it is built, takes a small step and scores a window."""
-    assert job.code is not None
-    fingerprints = [*map(Fingerprint, job.code.load().values())]
-    if not any(one.definitions for one in fingerprints):  # all of it is installed
-        return Dependencies()
-    machine = describe_machine("cpu" if job.settings.device == "cpu" else "auto")  # not a cluster's GPU
-
-    def work() -> None:
-        trial = _trial(job, batch_size=min(2, job.settings.batch_size), grad_accum=1).settled([machine])
-        with within_memory(trial.memory_needed, pick_device(machine["device"])):
-            trainer = trial.trainer()
-            trainer.step()
-            if job.settings.task != "parse":
-                score(trainer.task, trainer.model, "valid", 1)
-
-    for _ in range(2):  # again if it wrote a file, which from now on it may read instead
-        # `rehearse` reports a fault, where the run is trained. The run itself is watched too.
-        with suppress(Exception), throwaway(), torch.inference_mode(False), torch.enable_grad():
-            (watch := Watch()).run(work, closely=True)
-        if None not in watch.files.values():
-            break
-    return Dependencies.found(watch, fingerprints)
-
-
-def rehearse(job: "Job", root: Path) -> int:
+def rehearse(job: Job, root: Path) -> int:
     """Returns the FLOPs per token of a settled job, which are kept for every seed, rate and length of run."""
-    trial = _trial(job)
+    trial = job.trial()
     path = root / ".audits" / f"{json_hash(['rehearsal', trial.id])[:16]}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):
         return int(read_json(path.read_bytes())["flops_per_token"])
@@ -120,7 +87,7 @@ def _fingerprints(trainer: Trainer) -> dict[str, str]:
     }
 
 
-def _check_resuming(straight: Trainer, job: "Job") -> None:
+def _check_resuming(straight: Trainer, job: Job) -> None:
     """One that starts from its state must take the same steps, with the same globals."""
     resumed = job.trainer()
     state = {k: {name: x.detach() for name, x in its.items()} for k, its in straight.state().items()}
@@ -144,7 +111,7 @@ def _check_resuming(straight: Trainer, job: "Job") -> None:
             )
 
 
-def try_scoring(job: "Job", length: int) -> None:
+def try_scoring(job: Job, length: int) -> None:
     """Have a user's parts meet another length of window before they are trained, not after."""
     if job.code:
         with throwaway():
@@ -152,7 +119,7 @@ def try_scoring(job: "Job", length: int) -> None:
         _score_windows(model.to(pick_device(job.settings.device)), job, length)
 
 
-def _score_windows(model: Any, job: "Job", length: int | None = None) -> None:
+def _score_windows(model: Any, job: Job, length: int | None = None) -> None:
     if job.settings.task in READ_AHEAD:
         return
     lengths, device = {window := length or job.settings.max_seq_len}, next(model.parameters()).device

@@ -235,18 +235,12 @@ class Run:
         return {name: math.nan if x is None else x for name, x in scores.items()}
 
     def _keep(self, split: str, measured: dict[str, float], leak: str) -> None:
-        def note() -> None:
-            scores = {name: value if math.isfinite(value) else None for name, value in measured.items()}
-            self._record.setdefault("scores", {})[split] = scores
-            self._record.setdefault("leaks", {})[split] = leak
-
+        scores = {name: value if math.isfinite(value) else None for name, value in measured.items()}
+        self._record.setdefault("scores", {})[split] = scores
+        self._record.setdefault("leaks", {})[split] = leak
         try:
-            with self._folder.lock():
-                self._record = self._folder.record() or self._record
-                note()
-                self._folder.write_record(self._record)
+            self._folder.add_score(split, scores, leak)
         except ArchlabError as error:
-            note()
             warn(f"the score of run {self.id} is not stored: {error}")
 
     def _as_stored(self) -> Any:

@@ -127,6 +127,15 @@ class RunFolder:
             record["sha256"][name] = hashlib.sha256(content).hexdigest()
         write_atomically(self.path / RECORD, json.dumps(record, indent=1, allow_nan=False).encode())
 
+    def add_score(self, split: str, scores: dict[str, Any], leak: str) -> None:
+        """The rest of the record stays as it is on disk, in whichever format that has."""
+        with self.lock():
+            if self.record():
+                record = read_json((self.path / RECORD).read_bytes())
+                record.setdefault("scores", {})[split] = scores
+                record.setdefault("leaks", {})[split] = leak
+                self.write_record(record)
+
     def checked(self, name: str, record: dict[str, Any]) -> Path:
         path = self.path / name
         if not path.is_file():

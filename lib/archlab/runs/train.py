@@ -21,10 +21,8 @@ from archlab.model.transformer import make_language_model
 from archlab.plugins import acting
 from archlab.progress import progress_bar
 from archlab.runs import store, trackers
-from archlab.runs.curve import validation_curve
 from archlab.runs.dependencies import UnforeseenError
-from archlab.runs.job import CorpusLike as CorpusLike
-from archlab.runs.job import Job as Job
+from archlab.runs.job import CorpusLike, Job
 from archlab.runs.rehearsal import rehearse
 from archlab.runs.run import IN_TRAINING, Run
 from archlab.training import hardware
@@ -37,6 +35,8 @@ from archlab.variant.watching import Watch, watching
 T = TypeVar("T")
 CHECKPOINT_SECONDS = 30.0
 _TOO_LONG, _PACE_KNOWN = 24 * 3600, 20  # seconds; steps
+_POINTS, _FEWEST_STEPS_APART = 10, 10  # of the validation curve
+_MOST_TOKENS, _SHARE = 8192, 0.01  # of the run's tokens, so that all ten points cost about 3% of its time
 
 
 def build(variant: str = "baseline", *, vocab_size: int, **settings: Any) -> Any:
@@ -102,10 +102,8 @@ def execute(
             trainer.restore(*checkpoint)
             # Sums are split by thread, so an exact resume needs the count the run began with.
             before = ranks.from_first(folder.record) or record
-            record["hardware"]["threads"], record["created"] = (
-                before["hardware"]["threads"],
-                before["created"],
-            )
+            record["hardware"]["threads"] = before["hardware"]["threads"]
+            record["created"] = before["created"]
         _note_progress(record, trainer)
         trainer.curve = validation_curve(job)
         tokenizer = {store.TOKENIZER: job.corpus.tokenizer.to_json()}
@@ -120,6 +118,16 @@ def execute(
     run = Run(folder.path, ranks.from_first(lambda: record))
     run.note_sent(settings.log_to)
     return run
+
+
+def validation_curve(job: Job) -> dict[int, int]:
+    """The tokens to score for a cheap estimate, by step. Runs of one size get the same windows."""
+    steps = job.settings.steps
+    points = min(_POINTS, steps // _FEWEST_STEPS_APART)
+    if points < 2 or job.settings.eval_every or job.settings.task == "parse":  # a parser is scored whole
+        return {}
+    tokens = max(job.settings.max_seq_len, min(_MOST_TOKENS, int(_SHARE * job.tokens)))
+    return {round(steps * (n + 1) / points): tokens for n in range(points)}
 
 
 def _watched(job: Job, work: Callable[[], T], closely: bool = False, watch: Watch | None = None) -> T:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from archlab.errors import ArchlabError
 from archlab.model.slots import name_of
-from archlab.runs.train import CorpusLike
+from archlab.runs.job import CorpusLike
 from archlab.studies import grids
 from archlab.studies.compare import compare
 from archlab.studies.entrants import named_by, read_variants

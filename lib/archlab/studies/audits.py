@@ -14,9 +14,9 @@ from archlab.files import json_hash, read_json, runs_dir, write_atomically
 from archlab.model.tracing import throwaway
 from archlab.model.transformer import make_language_model
 from archlab.progress import show
+from archlab.runs.job import Job
 from archlab.runs.numerics import digest
 from archlab.runs.run import load_run
-from archlab.runs.train import Job
 from archlab.studies.sweeps import Sweeper
 from archlab.tasks.selection import make_model
 from archlab.training.config import READ_AHEAD

@@ -9,7 +9,7 @@ import torch
 from archlab.model.cost import count_parameters
 from archlab.model.tracing import throwaway
 from archlab.plugins import filling
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies.timing import Ratio
 from archlab.tasks.selection import make_model
 

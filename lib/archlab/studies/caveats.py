@@ -9,7 +9,7 @@ from archlab.diagnostics.audit import Report
 from archlab.model.parts import PartModule, user_parts
 from archlab.model.tracing import throwaway
 from archlab.model.transformer import Attention
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies.request import Request, Result
 from archlab.studies.statistics import verdict_of
 from archlab.studies.timing import Ratio

@@ -26,8 +26,8 @@ from archlab.errors import ArchlabError, warn
 from archlab.files import write_atomically
 from archlab.options import Options
 from archlab.runs import store
+from archlab.runs.job import Job
 from archlab.runs.numerics import numerics
-from archlab.runs.train import Job
 from archlab.studies.executors import Attempt, complete, share_out
 from archlab.training import hardware
 

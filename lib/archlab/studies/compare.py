@@ -10,9 +10,9 @@ from pydantic import Field
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError, brief, unknown
 from archlab.options import Options
+from archlab.runs.job import CorpusLike
 from archlab.runs.rehearsal import try_scoring
 from archlab.runs.run import check_length, read_length
-from archlab.runs.train import CorpusLike
 from archlab.studies import grids
 from archlab.studies.entrants import enter, read_variants
 from archlab.studies.estimate import expected_time

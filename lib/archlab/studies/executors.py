@@ -18,7 +18,8 @@ import torch
 
 from archlab.errors import ArchlabError, warn
 from archlab.model.code import KNOWN
-from archlab.runs.train import Job, execute
+from archlab.runs.job import Job
+from archlab.runs.train import execute
 from archlab.studies.live import StoppedError, live_callbacks
 from archlab.training import hardware
 from archlab.training.loop import Callback

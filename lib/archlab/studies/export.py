@@ -17,9 +17,9 @@ from archlab.display import outputs, plots, report, tables
 from archlab.display.theme import captioned, rendered
 from archlab.errors import ArchlabError, brief, warn
 from archlab.files import user_path
-from archlab.runs.curve import ESTIMATE
 from archlab.runs.run import load_run
 from archlab.studies.request import CONFIRMING_SEEDS
+from archlab.training.loop import ESTIMATE
 from archlab.training.ranks import joined
 from archlab.variant.settings import Settings
 

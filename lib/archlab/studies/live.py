@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from archlab.files import runs_dir
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.training.loop import Callback, Row
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.studies.grids import SCALE
 from archlab.studies.request import Request
 from archlab.variant.baselines import BASELINE

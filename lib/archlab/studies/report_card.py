@@ -15,8 +15,8 @@ from archlab.display.labels import AXES
 from archlab.errors import ArchlabError, unknown
 from archlab.model.tracing import throwaway
 from archlab.options import Options
+from archlab.runs.job import Job
 from archlab.runs.run import check_length, load_run
-from archlab.runs.train import Job
 from archlab.tasks.selection import make_model
 from archlab.tasks.symbols import Generated
 

@@ -16,9 +16,8 @@ from archlab.files import runs_dir
 from archlab.model.slots import name_of
 from archlab.options import Options
 from archlab.progress import progress_bar
-from archlab.runs.job import jobs_of, settings_of_corpus
+from archlab.runs.job import CorpusLike, Job, jobs_of, settings_of_corpus
 from archlab.runs.run import IN_TRAINING, Run, score_name
-from archlab.runs.train import CorpusLike, Job
 from archlab.studies.cluster import Cluster, connect
 from archlab.studies.entrants import listed, named_by
 from archlab.studies.executors import Executor, Local, Torchrun

@@ -12,7 +12,7 @@ import psutil
 
 from archlab.files import json_hash, read_json, runs_dir, write_atomically
 from archlab.model.tracing import throwaway
-from archlab.runs.train import Job
+from archlab.runs.job import Job
 from archlab.training import hardware
 
 _WARM_UP = 3
