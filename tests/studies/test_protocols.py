@@ -119,7 +119,7 @@ def test_more_minutes_add_runs_to_those_there_are(text):
 def test_seeds_under_a_protocol_are_shared_and_judged_in_pairs(text):
     study = archlab.compare(["baseline", "known-gelu"], text, 2, margin=0, **QUIET)
     assert study.runs.seed.tolist() == [0, 0, 1, 1] and study.runs.lr.tolist() == [*study.table.lr] * 2
-    assert not {*study.runs.run_id} & {*study.tuning.run_id} and not study.way_on
+    assert not {*study.runs.run_id} & {*study.tuning.run_id} and not study.next_step
     judged = archlab.judge(study.runs, margin=0)
     assert judged.iloc[0].to_dict() == study.table[judged.columns].iloc[1].to_dict()
 

@@ -43,7 +43,7 @@ def study(found: Any) -> str:
     return _card(
         _lead(*found.verdicts),
         _picture("Each difference in loss, with its interval", figure),
-        _notes(found.too_small, found.way_on, *found.caveats),
+        _notes(found.too_small, found.next_step, *found.caveats),
         _small(found.standing.removesuffix(found.too_small).strip(), found.record, saved),
         report.folded("The table", tables.for_print(found.timed_table, found.level)),
     )

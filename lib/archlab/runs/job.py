@@ -52,14 +52,14 @@ class Job:
         job = replace(self, code=code_of(self.settings.parts))
         return replace(job, dependencies=Dependencies.of(job.code, job._small_step)) if job.code else job
 
-    def trial(self, **changes: Any) -> "Job":
+    def shortened(self, **changes: Any) -> "Job":
         """A few steps that stand for this job at every seed, rate and length of run."""
         return self.but(seed=0, lr=1e-3, steps=4, warmup=0.0, eval_every=None, patience=None, **changes)
 
     def _small_step(self) -> None:
         """Build a copy of the model, train it for a step and score a window, for a watcher to see."""
         machine = hardware.describe_machine("cpu" if self.settings.device == "cpu" else "auto")
-        small = self.trial(batch_size=min(2, self.settings.batch_size), grad_accum=1).settled([machine])
+        small = self.shortened(batch_size=min(2, self.settings.batch_size), grad_accum=1).settled([machine])
         with (
             throwaway(),
             hardware.within_memory(small.memory_needed, hardware.pick_device(machine["device"])),

@@ -31,7 +31,7 @@ _ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}  # parallel sums differ from one call t
 
 def rehearse(job: Job, root: Path) -> int:
     """Returns the FLOPs per token of a settled job, which are kept for every seed, rate and length of run."""
-    trial = job.trial()
+    trial = job.shortened()
     path = root / ".audits" / f"{json_hash(['rehearsal', trial.id])[:16]}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):
         return int(read_json(path.read_bytes())["flops_per_token"])

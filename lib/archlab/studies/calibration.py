@@ -35,7 +35,7 @@ def simulate(
         best = {arm: generator.uniform(-1, 1) for arm in truth}
         while wanted := rule.next_runs([control, variant], [("variant", "control")]):
             for arm, trial in wanted:
-                (lowest, spread), off = truth[arm], trial.rung - best[arm]
+                (lowest, spread), off = truth[arm], trial.log_rate - best[arm]
                 luck = math.sqrt(shared) * by_seed[trial.seed] + math.sqrt(1 - shared) * generator.normal()
                 score = lowest + bend * 8 * (math.expm1(off / 2) - off / 2) + spread * luck
                 arm.trials.append(trial._replace(score=score if off < 4 else math.nan, minutes=1.0))

@@ -104,12 +104,13 @@ def _of_twins(
 
 def _of_verdicts(table: pd.DataFrame, margin: float) -> Iterator[tuple[str, str]]:
     """Why an interval seems to say something other than its verdict."""
+    control_diverged = table.diverged[table.verdict == "control"].any()
     for row in table[table.verdict != "control"].to_dict("records"):
         shown = verdict_of(row["ci_low"], row["ci_high"], margin)
         if shown not in ("inconclusive", row["verdict"]):
             lost = "the runs that diverged are left out of it"
             corrected = f"that does not hold after allowing for {len(table) - 1} comparisons at once"
-            reason = lost if row["pairs"] < row["seeds"] else corrected
+            reason = lost if row["diverged"] or control_diverged else corrected
             yield row["variant"], f"its interval alone would say {shown}, but {reason}"
         if row.get("twin_verdict") == "inconclusive":
             shown = verdict_of(row["twin_ci_low"], row["twin_ci_high"], margin)

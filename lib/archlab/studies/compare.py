@@ -56,11 +56,12 @@ def compare(
     With `seeds`, a search finds each variant's rate, and the verdict rests on those seeds, paired.
     `protocol="standard"` gives a size whose verdicts are checked against known results, and its corpus if
     you name none. Unless you give `seeds`, it adds runs until each verdict is settled or `minutes` are spent
-    on that variant. `minutes` alone does that at any size. With none of the three, there are five seeds.
+    on that variant; its first runs are made whatever they cost. `minutes` alone does that at any size. With
+    none of the three, there are five seeds. A protocol also sets `init_std` and `embed_previous`.
 
     `variants` is a list of names, or {label: settings}. The settings change their `variant`, which
     is the label if that names one and otherwise `baseline`. A variant's twin is added if it has one.
-    The control is `baseline` if listed, and otherwise the first variant or its twin.
+    `baseline` is the label of the control: by default the variant so named, or else the first or its twin.
     `settings` apply to all. A variant's search starts at its own `lr`, which `tune=False` keeps.
     With `equal="time"`, `steps` is the control's, and the others get as many as take the same time.
     Their times are measured once and stored; `retime=True` measures them again.

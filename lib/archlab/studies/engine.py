@@ -21,7 +21,7 @@ from archlab.studies.entrants import Entrant
 from archlab.studies.estimate import expected_time
 from archlab.studies.fairness import check_results_differ
 from archlab.studies.request import Request, Result, job_for, new_arm, revived, with_note
-from archlab.studies.rule import TUNING_SEED, Arm, Wanted, leaders, tuning_runs
+from archlab.studies.rule import Arm, Wanted, leaders, tuning_runs
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.wording import in_words
 from archlab.training.hardware import pick_device, within_memory
@@ -65,7 +65,7 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
         if request.protocol and jobs[control].repeated_text:
             notes = _told(notes, [(request.baseline, jobs[control].repeated_text)])
         # If the audit needs a trained model, it takes a run that the study most likely needs anyway.
-        seed = 0 if request.minutes else TUNING_SEED if request.tune else request.seeds[0]
+        seed = request.rule.first_seed_at_own_rate(request.tune)
         for name, report in audits.items():
             audits[name] = once_trained(entrants[name].label, report, jobs[name].but(seed=seed), runner)
 
@@ -112,7 +112,7 @@ def train(request: Request, arms: dict[Arm, Entrant], runner: Sweeper) -> tuple[
         lambda seconds: request.minutes_for(seconds, workers),
     )
     judged = table[table.arm.isin(leaders([*arms]).values()) & (table.stage == rule.judged_stage)]
-    runs = judged.drop(columns=["arm", "stage", "rung"]).reset_index(drop=True)
+    runs = judged.drop(columns=["arm", "stage", "log_rate"]).reset_index(drop=True)
     for label, count in runs[runs.status == "diverged"].variant.value_counts().items():
         warn(f"{count} of {(runs.variant == label).sum()} runs of {label} diverged")
     return runs, _tuning_table(arms, table)
@@ -130,14 +130,14 @@ def _train_while_wanted(
     runner: Sweeper,
     minutes_for: Callable[[float], float],
 ) -> pd.DataFrame:
-    """A sweep's row for each run, in the order asked for, with its arm, stage and rung."""
+    """A sweep's row for each run, in the order asked for, with its arm, stage and rate."""
     rows = []
     while wanted := next_runs():
         jobs = [job_for(arms[arm].job, arm, trial) for arm, trial in wanted]
-        batch = runner.table(jobs, [arm.variant for arm, _ in wanted], wanted[0][1].stage)
+        batch = runner.table(jobs, [arm.label for arm, _ in wanted], wanted[0][1].stage)
         for (arm, trial), row in zip(wanted, batch.to_dict("records"), strict=True):
             arm.trials.append(trial._replace(score=row["score"], minutes=minutes_for(row["train_seconds"])))
-            rows.append(row | {"arm": arm, "stage": trial.stage, "rung": trial.rung})
+            rows.append(row | {"arm": arm, "stage": trial.stage, "log_rate": trial.log_rate})
     return pd.DataFrame(rows)
 
 
@@ -147,7 +147,7 @@ def _tuning_table(arms: dict[Arm, Entrant], table: pd.DataFrame) -> pd.DataFrame
         if not arm.tuned:
             return pd.DataFrame(columns=["variant", "lr", "score", "run_id", "chosen"])
         rows = table[(table.arm == arm) & (table.stage == "tuning")]
-        chosen = (rows.rung == arm.chosen) & ~rows.rung.duplicated() & (arm is best[arm.variant])
+        chosen = (rows.log_rate == arm.chosen) & ~rows.log_rate.duplicated() & (arm is best[arm.label])
         parts.append(rows[["variant", "lr", "score", "run_id"]].assign(chosen=chosen))
         if any(other.point for other in arms.values()):
             parts[-1]["options"] = in_words(entrant.point)

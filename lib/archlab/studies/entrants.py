@@ -184,7 +184,7 @@ def _same_as(
 
 def _twin_label(label: str, variant: Variant, twin: Variant, taken: Iterable[str]) -> str:
     """A twin with settings of its own does not pass for the built-in variant that it started from."""
-    plain = Variant(twin.name, twin.base).with_keywords({}, twin.shared).changes
+    plain = Variant(twin.name, twin.base).with_keywords({}, twin.study_keywords).changes
     changed = [
         name for name, x in twin.changes.items() if name not in ("lr", *twin.idle) and x != plain.get(name)
     ]

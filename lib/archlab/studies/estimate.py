@@ -30,7 +30,7 @@ def expected_time(request: Request, workers: int, gain: bool = False) -> str:
         control = next(entrant.job for entrant in request.entrants if entrant.label == request.baseline)
         seconds += _GAIN_RUNS * control.tokens * _seconds_a_token(control, workers)
     time = _in_words(START_MINUTES + request.minutes_for(seconds, workers))
-    counts = ", ".join(f"{n} of {label}" for label, n in Counter(arm.variant for arm, _ in missing).items())
+    counts = ", ".join(f"{n} of {label}" for label, n in Counter(arm.label for arm, _ in missing).items())
     words = f"Expect about {time} for the {'first ' if request.minutes else ''}runs ({counts})."
     if request.tune:
         words += " It takes longer if a best learning rate is far from the usual one."
@@ -52,7 +52,7 @@ def _missing_runs(request: Request, jobs: dict[Arm, Job]) -> list[tuple[Arm, Job
                 lowest[arm, trial.stage] = score
         for arm, trial, job in asked:
             # The guess is that a new run beats no stored one, and that a variant's own rate is its best.
-            guess = lowest.get((arm, trial.stage), 0.0) + 0.001 * (1 + abs(trial.rung))
+            guess = lowest.get((arm, trial.stage), 0.0) + 0.001 * (1 + abs(trial.log_rate))
             arm.trials.append(trial._replace(score=stored.get(job.id, guess)))
             if job.id not in stored:
                 missing.append((arm, job))

@@ -128,7 +128,7 @@ def check_requests_differ(
         ):
             continue
         for name in (name for name in ours if name != "lr" and theirs.get(name, ours[name]) != ours[name]):
-            if name in one.shared:
+            if name in one.study_keywords:
                 cause = f"this study gives both the same {name}; give it only to those that should have it"
             elif name in one.idle | other.idle | one.settings.idle():
                 cause = f"they differ only in {name}, which has no effect on either; leave one out"

@@ -158,7 +158,7 @@ def new_arm(label: str, job: Job, tuned: bool = True) -> Arm:
 
 def job_for(job: Job, arm: Arm, trial: Trial) -> Job:
     """The run that the rule means by a trial."""
-    job = job.but(lr=arm.rate(job.settings.lr, trial.rung, trial.stage), seed=trial.seed)
+    job = job.but(lr=arm.rate(job.settings.lr, trial.log_rate, trial.stage), seed=trial.seed)
     if trial.stage == "scouting":
         return job.but(steps=math.ceil(job.settings.steps * _SCOUT_STEPS), score_tokens=_SCOUT_TOKENS)
     return job

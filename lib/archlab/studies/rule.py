@@ -4,10 +4,11 @@ An *arm* is one variant, at one point of any grid, with its runs so far. `Rule.n
 asks for more runs, until it wants none. `Rule.judge` then gives the verdicts. There are two plans.
 
 With `seeds`, each arm's rate is found on a seed of its own. Every variant then trains those seeds at its
-rate, and they are judged once, in pairs.
+rate, and `statistics.judge` judges them once, in pairs.
 
-Without, each run has a new seed, and the same runs find the rate and give the verdict. A *look* is a
-judgement of the runs so far. Every look spends a share of the error rate, and the shares sum to at most 1.
+Without, as under a protocol, each run has a new seed. The same `tuning` runs find the rate and give the
+verdict, which `Rule.contrast` takes from the lowest points of the two curves. A *look* is a judgement of the
+runs so far. Every look spends a share of the error rate, and the shares sum to at most 1.
 """
 
 import math
@@ -39,7 +40,7 @@ class Trial(NamedTuple):
     """A run that the rule asks for. Whoever trains it fills in the last two."""
 
     stage: Stage
-    rung: float
+    log_rate: float
     seed: int
     look: int = 0  # how many runs the look that it is for should have
     score: float = math.nan
@@ -48,23 +49,23 @@ class Trial(NamedTuple):
 
 @dataclass(eq=False)
 class Arm:
-    variant: str
+    label: str  # of its variant
     tuned: bool = True
     scouted: bool = False  # since its best rate may be far from its own
     trials: list[Trial] = field(default_factory=list)
 
     def curve(self, stage: Stage = "tuning") -> Curve:
         trials = [trial for trial in self.trials if trial.stage == stage]
-        return Curve(tuple(trial.rung for trial in trials), tuple(trial.score for trial in trials))
+        return Curve(tuple(trial.log_rate for trial in trials), tuple(trial.score for trial in trials))
 
     @property
     def chosen(self) -> float:
         return self.curve().chosen if self.tuned else 0.0
 
-    def rate(self, own: float, rung: float, stage: Stage = "tuning") -> float:
-        """The rate at a rung. Scouts start from the variant's `own`, and the rest from their best."""
+    def rate(self, own: float, log_rate: float, stage: Stage = "tuning") -> float:
+        """The rate itself. Scouts start from the variant's `own`, and the rest from their best."""
         start = search.best_scout(self.curve("scouting")) if self.scouted and stage != "scouting" else 0
-        return float(own * 2.0**start * 2.0**rung)
+        return float(own * 2.0**start * 2.0**log_rate)
 
 
 Wanted = list[tuple[Arm, Trial]]
@@ -76,34 +77,36 @@ def leaders(arms: Sequence[Arm]) -> dict[str, Arm]:
     def loss(arm: Arm) -> float:
         return float(np.nan_to_num(arm.curve().best.loss, nan=np.inf)) if arm.tuned else 0.0
 
-    variants = dict.fromkeys(arm.variant for arm in arms)
-    return {name: min((arm for arm in arms if arm.variant == name), key=loss) for name in variants}
+    variants = dict.fromkeys(arm.label for arm in arms)
+    return {name: min((arm for arm in arms if arm.label == name), key=loss) for name in variants}
 
 
 def tuning_runs(arms: Sequence[Arm]) -> Wanted:
-    """The next runs of a search that judges nothing. They all have one seed, so no rung is run twice."""
+    """The next runs of a search that judges nothing. They all have one seed, so no rate is run twice."""
     if scouts := _scouting_runs(arms):
         return scouts
     curves, wanted = {arm: arm.curve() for arm in arms if arm.tuned}, []
     for arm, curve in curves.items():
-        rungs = search.bracketing_rungs(curve) if curve else search.next_rungs(curve, LOOKS[0])
-        wanted += [(arm, rung) for rung in dict.fromkeys(rungs) if rung not in curve.rungs]
-    is_grid = len(arms) > len({arm.variant for arm in arms})
+        log_rates = search.bracketing_rates(curve) if curve else search.next_rates(curve, LOOKS[0])
+        wanted += [
+            (arm, log_rate) for log_rate in dict.fromkeys(log_rates) if log_rate not in curve.log_rates
+        ]
+    is_grid = len(arms) > len({arm.label for arm in arms})
     if is_grid and not wanted:  # then every variant must choose among as many trials
         best = leaders(arms)
-        spent = {name: sum(len(its) for arm, its in curves.items() if arm.variant == name) for name in best}
+        spent = {name: sum(len(its) for arm, its in curves.items() if arm.label == name) for name in best}
         for name, arm in best.items():
             total = len(curves[arm]) + max(spent.values()) - spent[name]
-            wanted += [(arm, rung) for rung in search.finer_rungs(curves[arm], total)]
-    return [(arm, Trial("tuning", rung, TUNING_SEED)) for arm, rung in wanted]
+            wanted += [(arm, log_rate) for log_rate in search.finer_rates(curves[arm], total)]
+    return [(arm, Trial("tuning", log_rate, TUNING_SEED)) for arm, log_rate in wanted]
 
 
 def _scouting_runs(arms: Sequence[Arm]) -> Wanted:
     return [
-        (arm, Trial("scouting", rung, TUNING_SEED))
+        (arm, Trial("scouting", log_rate, TUNING_SEED))
         for arm in arms
         if arm.scouted
-        for rung in search.scouting_rungs(arm.curve("scouting"))
+        for log_rate in search.scouting_rates(arm.curve("scouting"))
     ]
 
 
@@ -112,13 +115,13 @@ def _runs_for_look(arm: Arm, look: int) -> Wanted:
     curve = arm.curve()
     done = len(curve)
     if not arm.tuned:
-        rungs = [0.0] * (look - done)
-    elif 0 < done < look + _BRACKETING_RUNS and (outwards := search.bracketing_rungs(curve)):
-        rungs = outwards
+        log_rates = [0.0] * (look - done)
+    elif 0 < done < look + _BRACKETING_RUNS and (outwards := search.bracketing_rates(curve)):
+        log_rates = outwards
     else:  # one look at a time, and up to a look again if bracketing has left it between two
         goal = max(look, min((size for size in LOOKS if size >= done), default=0))
-        rungs = search.next_rungs(curve, min([goal, *(size for size in LOOKS if size > done)]))
-    return [(arm, Trial("tuning", rung, seed, look)) for seed, rung in enumerate(rungs, done)]
+        log_rates = search.next_rates(curve, min([goal, *(size for size in LOOKS if size > done)]))
+    return [(arm, Trial("tuning", log_rate, seed, look)) for seed, log_rate in enumerate(log_rates, done)]
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,12 @@ class Rule:
     def judged_stage(self) -> Stage:
         return "seeds" if self.seeds else "tuning"
 
+    def first_seed_at_own_rate(self, tuned: bool) -> int:
+        """That of an arm's first run at the rate from which its search starts."""
+        if self.seeds:
+            return TUNING_SEED if tuned else self.seeds[0]
+        return search.next_rates(Curve(), LOOKS[0]).index(0.0) if tuned else 0
+
     def next_runs(self, arms: Sequence[Arm], pairs: Pairs) -> Wanted:
         if self.seeds:
             return tuning_runs(arms) or self._shared_seeds(arms)
@@ -150,7 +159,7 @@ class Rule:
     def _rest_of_look(self, arms: Sequence[Arm], pairs: Pairs) -> Wanted:
         controls, wanted = {control for _, control in pairs}, []
         for arm in arms:
-            first = CONTROL_RUNS if arm.variant in controls else LOOKS[0]
+            first = CONTROL_RUNS if arm.label in controls else LOOKS[0]
             wanted += _runs_for_look(arm, max([first, *(trial.look for trial in arm.trials)]))
         return wanted
 
@@ -163,7 +172,7 @@ class Rule:
             if not look or math.isnan(ours.best.loss + theirs.best.loss):
                 continue
             beside = max(len(theirs), LOOKS[LOOKS.index(look) - 1])  # the control keeps one look behind
-            cost = sum(trial.minutes for arm in arms if arm.variant == variant for trial in arm.trials)
+            cost = sum(trial.minutes for arm in arms if arm.label == variant for trial in arm.trials)
             cost += (look - len(ours)) * _minutes_a_run(best[variant])
             cost += (beside - CONTROL_RUNS) * _minutes_a_run(best[control])
             if cost <= self.minutes and self.contrast(ours, theirs)["verdict"] == "inconclusive":
@@ -189,10 +198,10 @@ class Rule:
         curves, rows = _curves(runs), []
         for name, curve in curves.items():
             best = curve.best
-            (variance, *_), spare = (
+            (variance, *_), degrees = (
                 _variances(best) if name == control else _variances(best, curves[control].best)
             )
-            half = special.stdtrit(spare, (1 + self.level) / 2) * math.sqrt(best.variance(variance))
+            half = special.stdtrit(degrees, (1 + self.level) / 2) * math.sqrt(best.variance(variance))
             interval = best.loss, best.loss - half, best.loss + half
             rows.append((name, *interval, math.sqrt(variance), len(curve), len(curve.diverged)))
         return pd.DataFrame(rows, columns=statistics.MEAN_COLUMNS)
@@ -213,13 +222,17 @@ class Rule:
         return self.shares[fewer + max(0, more - LOOKS.index(CONTROL_RUNS))]
 
     def contrast(self, curve: Curve, control: Curve) -> dict[str, Any]:
-        """The verdict's row for two variants, each at the lowest point of its curve."""
+        """The verdict's row for two variants, each at the lowest point of its curve.
+
+        It has `judge`'s columns. Here the interval, `p_holm` and `p_equivalence` all allow for every look and
+        comparison, by taking just a portion of the error rate. `seeds` counts the runs at all rates.
+        """
         ours, theirs = curve.best, control.best
         portion = self.share(len(curve), len(control)) / self.family
-        (our_variance, their_variance), spare = _variances(ours, theirs)
+        (our_variance, their_variance), degrees = _variances(ours, theirs)
         error = math.sqrt(ours.variance(our_variance) + theirs.variance(their_variance))
         difference, alpha = ours.loss - theirs.loss, (1 - self.level) * portion
-        half = float(special.stdtrit(spare, 1 - alpha / 2)) * error
+        half = float(special.stdtrit(degrees, 1 - alpha / 2)) * error
         verdict = statistics.verdict_of(difference - half, difference + half, self.margin)
         if (curve.unstable and verdict != "worse") or (control.unstable and verdict != "better"):
             verdict = "inconclusive"
@@ -228,8 +241,8 @@ class Rule:
         with np.errstate(divide="ignore", invalid="ignore"):
             sizes = np.array([-abs(difference), abs(difference) - self.margin]) / error
             effect_size = np.divide(difference, math.sqrt(our_variance + their_variance))
-        p_value, p_equivalence = 2 * special.stdtr(spare, sizes)
-        like = int(spare) + 1  # the seeds of a paired test with as many degrees of freedom
+        p_value, p_equivalence = 2 * special.stdtr(degrees, sizes)
+        like = int(degrees) + 1  # the seeds of a paired test with as many degrees of freedom
         reach = detectable_effect_size(like, alpha) * math.sqrt(like) if like > 1 else math.nan
         return {
             "difference": difference,
@@ -254,21 +267,23 @@ def _minutes_a_run(arm: Arm) -> float:
 def _curves(runs: pd.DataFrame) -> dict[str, Curve]:
     curves = {}
     for name, rows in runs.groupby("variant", sort=False):
-        rungs = (round(math.log2(lr / rows.lr.iloc[0]), 6) for lr in rows.lr)
-        curves[str(name)] = Curve(tuple(rungs), tuple(rows.score))
+        log_rates = (round(math.log2(lr / rows.lr.iloc[0]), 6) for lr in rows.lr)
+        curves[str(name)] = Curve(tuple(log_rates), tuple(rows.score))
     return curves
 
 
 def _variances(*fits: Optimum) -> tuple[list[float], float]:
     """A run's variance for each, and the degrees of freedom of their fits' summed variance."""
-    spare = sum(one.spare for one in fits)
-    pooled = sum(one.squares for one in fits) / spare if spare else math.nan
-    own = [one.squares / one.spare if one.spare else pooled for one in fits]
+    degrees = sum(one.degrees for one in fits)
+    pooled = sum(one.squares for one in fits) / degrees if degrees else math.nan
+    own = [one.squares / one.degrees if one.degrees else pooled for one in fits]
     # An arm may be noisier than the two together, and with few runs it may be so and not show it.
-    found = [max(pooled * (1 + 3 / max(one.spare, 1) ** 2), its) for one, its in zip(fits, own, strict=True)]
+    found = [
+        max(pooled * (1 + 3 / max(one.degrees, 1) ** 2), its) for one, its in zip(fits, own, strict=True)
+    ]
     most = max(range(len(fits)), key=own.__getitem__)
-    unlike = _UNLIKE if fits[most].spare > 1 else _UNLIKE**2
+    unlike = _UNLIKE if fits[most].degrees > 1 else _UNLIKE**2
     if own[most] > unlike * min(own):  # Welch and Satterthwaite's count
-        parts = [(one.variance(its), max(one.spare, 1)) for one, its in zip(fits, own, strict=True)]
+        parts = [(one.variance(its), max(one.degrees, 1)) for one, its in zip(fits, own, strict=True)]
         return found, sum(x for x, _ in parts) ** 2 / sum(x**2 / count for x, count in parts)
-    return found, spare
+    return found, degrees

@@ -111,6 +111,7 @@ class Study:
 
     @property
     def record(self) -> str:
+        """How often such verdicts have agreed with published results."""
         return self.result.record
 
     @property
@@ -240,7 +241,7 @@ class Study:
 
     @property
     def summary(self) -> list[str]:
-        """The verdicts, then their caveats."""
+        """The verdicts, then their caveats, a sentence each. It times a few steps once, for `timed_table`."""
         return [*self.verdicts, *self.caveats, *filter(None, [self.too_small, self.result.left_out])]
 
     @property
@@ -259,7 +260,7 @@ class Study:
         return wording.too_small(self._control)
 
     @property
-    def way_on(self) -> str:
+    def next_step(self) -> str:
         """How to settle an open verdict. Only a study that adds runs by rule can do so at its error rate."""
         still_open = self.table[self.table.verdict == "inconclusive"].dropna(subset="difference")
         if self.request.seeds or self.split == "test" or not (still_open.seeds < LOOKS[-1]).any():
@@ -315,7 +316,7 @@ class Study:
             columns += ["time_ratio", "time_ratio_low", "time_ratio_high"]
         body = table.filter(columns).to_string(index=False, na_rep="", float_format="{:.4g}".format)
         heading = f"Loss in nats on {self.scope}, margin {self.margin:g}"
-        remarks = [self.way_on, *self.caveats, self.too_small, self.result.left_out, self.record]
+        remarks = [self.next_step, *self.caveats, self.too_small, self.result.left_out, self.record]
         return "\n".join(filter(None, [heading, body, *remarks]))
 
     # In pictures. These import matplotlib, which is slow, only when they are called.

@@ -41,6 +41,7 @@ def register(name: str, *, base: str = "baseline", **keywords: Any) -> None:
         archlab.register("swiglu", feed_forward=SwiGLU)
         archlab.register("hybrid", layers=[{"mixer": DeltaNet}] * 3 + [{}])
 
+    A part is built from its slot's sizes, as in `SwiGLU(d_model, d_ff)`; `model/slots.py` lists them.
     The slots are kernel, mixer, feed_forward, activation, norm, positions, block, model, optimizer, loss and
     task. Keywords that a part takes are its options, and the rest are settings. See docs/your-own-idea.md.
     """

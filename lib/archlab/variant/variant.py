@@ -39,12 +39,16 @@ class Variant:
     parts: Mapping[Place, Any] = field(default_factory=dict)  # the user's classes and functions
     options: Keywords = field(default_factory=dict)  # each goes to every part that takes it
     protocol: Protocol | None = None
-    shared: Keywords = field(default_factory=dict)  # what its study gives to all, and so to its twin too
+    study_keywords: Keywords = field(default_factory=dict)  # given to all, and so to its twin too
 
     # From keywords to a variant
 
     def with_keywords(self, own: Keywords, shared: Keywords | None = None) -> "Variant":
-        """With more settings, parts and options. `shared` ones are a study's, so some may be for others."""
+        """With its `own` keywords, laid over those that are `shared` by a study and may be for others.
+
+        A keyword is the first of these that fits: a part, if it names a slot and is a class or a function; an
+        option, if `_is_option` says so; a setting. `register` and grids pass what they mean as `options=`.
+        """
         keywords = self._offered(shared or {}) | dict(own)
         options = {name: x for name, x in _options_in(shared or {}).items() if name not in own}
         options |= _options_in(own)
@@ -67,8 +71,8 @@ class Variant:
             elif name == "protocol":
                 protocol = None if value is None else find_protocol(value)
         options = {**made.options, **{name: x for name, x in options.items() if made.takes(name)}}
-        shared = self.shared if shared is None else shared
-        return replace(made, changes=changes, options=options, protocol=protocol, shared=shared)
+        shared = self.study_keywords if shared is None else shared
+        return replace(made, changes=changes, options=options, protocol=protocol, study_keywords=shared)
 
     def _offered(self, shared: Keywords) -> dict[str, Any]:
         """A study's `optimizer="adamw"` is for the variants with no optimizer of their own, and so on."""
@@ -221,7 +225,7 @@ class Variant:
 
     @cached_property
     def _records(self) -> list[dict[str, Any]]:
-        """Of its parts, with their code as it is now."""
+        """Of its parts. `capture` keeps their code as it is now, and a model finds it by fingerprint."""
         places = sorted(
             self.parts, key=lambda place: (-1 if place.layer is None else place.layer, place.slot)
         )
@@ -239,7 +243,7 @@ class Variant:
 
         One that is to be `tuned` searches from its own usual rate, and does not follow this one's.
         """
-        for_all = Variant(self.base, self.base).with_keywords({}, self.shared)
+        for_all = Variant(self.base, self.base).with_keywords({}, self.study_keywords)
         ideas_own = [
             place
             for place, part in self.parts.items()
