@@ -20,6 +20,7 @@ from archlab.variant.settings import Settings
 
 
 def shared_stack(model: LanguageModel) -> Shared:
+    """The module that holds the one block, and makes its weights for each time."""
     if not isinstance(stack := getattr(model.stack, "own", None), Shared):
         raise ArchlabError("this model has a block for each layer, so its depth is not a time")
     return stack
