@@ -18,7 +18,7 @@ class _RmsNorm(Shortcut):
     def value(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        return (x * scale).mul_(weight).contiguous(), scale
+        return (x * scale).mul_(weight), scale
 
     @staticmethod
     def gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float, scale: Tensor) -> tuple[Tensor, ...]:
@@ -36,4 +36,5 @@ def rms_norm(
         return None
     if not (input.is_cpu and input.dtype == weight.dtype == torch.float32 and learn_alike(input, weight)):
         return None
-    return _RmsNorm.apply(input, weight, torch.finfo(input.dtype).eps if eps is None else eps)
+    # q and k come as strided views, and one copy costs less than reading those four times.
+    return _RmsNorm.apply(input.contiguous(), weight, torch.finfo(input.dtype).eps if eps is None else eps)
