@@ -7,8 +7,7 @@ from scipy import stats
 import archlab
 from archlab.diagnostics.measures import recall_by_distance
 from archlab.seeding import stream
-from archlab.tasks.generated import kendall_tau
-from archlab.tasks.symbols import IGNORED, Generated, recall_examples, sorting_examples
+from archlab.tasks.generated import IGNORED, Generated, kendall_tau, recall_examples, sorting_examples
 from helpers import TINY
 
 words = Generated("any").tokenizer.state.__getitem__

@@ -15,6 +15,7 @@ from archlab.errors import ArchlabError
 from archlab.leaks.noise import FrozenNoise
 from archlab.model.blame import PartError
 from archlab.model.copying import private_copy, uncompiled
+from archlab.model.parts import logits_in
 from archlab.model.state import Snapshots, same
 from archlab.seeding import stream
 from archlab.training.fast import computing
@@ -35,8 +36,12 @@ class Path:
     fast: bool = False
 
     def __str__(self) -> str:
-        mode = "train mode" if self.training else "eval mode"
-        return f"{mode}, {self.precision}{', fast path' * self.fast}{', gradients on' * self.gradients}"
+        words = ["train mode" if self.training else "eval mode", self.precision]
+        if self.fast:
+            words.append("fast path")
+        if self.gradients:
+            words.append("gradients on")
+        return ", ".join(words)
 
 
 class _Float64Watch(TorchFunctionMode):
@@ -119,8 +124,7 @@ class Probe:
                     f"the model fails on token ids of shape {list(ids.shape)} below {self.vocab_size} "
                     f"({path}): {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
                 ) from error
-        output = getattr(output, "logits", output)
-        output = output[0] if isinstance(output, tuple | list) else output
+        output = logits_in(output)
         shape = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
         # A head may be padded beyond the vocabulary.
         if len(shape) != 3 or shape[:2] != list(ids.shape) or output.shape[2] < self.vocab_size:
@@ -158,7 +162,9 @@ class Probe:
             yield FrozenNoise(next(self._turns[path]))
             return
         yield (high := FrozenNoise())
-        lows = [*([line] for line in high.lines), *[[*high.lines]] * (len(high.lines) > 1)]
+        lows = [[line] for line in high.lines]
+        if len(lows) > 1:
+            lows.append([*high.lines])
         yield from map(FrozenNoise, lows)
         self._turns[path] = cycle([[], *lows])
 

@@ -30,7 +30,7 @@ class Line(NamedTuple):
         file = self.code.co_filename
         text = linecache.getline(file, self.number).strip()
         in_file = file.endswith(".py") and "ipykernel" not in file  # a cell's file has no name worth giving
-        return ": ".join([Path(file).name] * in_file + [f"`{text}`"] * bool(text))
+        return ": ".join(filter(None, [Path(file).name if in_file else "", text and f"`{text}`"]))
 
 
 def is_users(frame: FrameType) -> bool:

@@ -158,7 +158,8 @@ class Fingerprint:
         is_class = isinstance(value, type)
         # A decorator's wrapper borrows the name of what it wraps, so ask where its own globals are.
         home = _home(value) if is_class else value.__globals__.get("__name__")
-        self.classes += [value] * is_class
+        if is_class:
+            self.classes.append(value)
         if id(value) in self._code_seen:
             self._write("again", self._code_seen[id(value)])
         elif is_installed(home, {} if is_class else value.__globals__):
@@ -243,7 +244,8 @@ class Fingerprint:
         self._in_modules += 1
         for name, value in sorted(vars(module).items()):
             if not isinstance(value, ModuleType):
-                self._add(*(name, value) * (not name.startswith(("__", "@"))))
+                if not name.startswith(("__", "@")):
+                    self._add(name, value)
             # A package gains an attribute whenever anything imports one of its modules.
             elif name in attributes or value.__name__ != f"{module.__name__}.{name}":
                 self._module(value, attributes)

@@ -117,5 +117,6 @@ def continue_text(
         text = codec.decode(ids)[known:] if stops else ""
         if found := [text.index(string) for string in stops if string in text]:
             return text[: min(found)]
+    text = codec.decode(ids)[known:]
     # The limit may fall between the bytes of one character.
-    return codec.decode(ids)[known:].rstrip("\ufffd" * getattr(codec, "splits_characters", False))
+    return text.rstrip("\ufffd") if getattr(codec, "splits_characters", False) else text

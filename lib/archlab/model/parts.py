@@ -351,6 +351,12 @@ class PassesPart(PartModule):
         return self.shaped(self.call(run_stack, x), x.shape)
 
 
+def logits_in(output: Any) -> Any:
+    """Of what a whole model returns: a tensor, an object with `.logits`, or a tuple that starts with them."""
+    output = getattr(output, "logits", output)
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
 class ModelPart(PartModule):
     def __init__(self, part: Part, factory: Any, build: Build) -> None:
         super().__init__(part, factory, build)
@@ -358,10 +364,7 @@ class ModelPart(PartModule):
 
     def forward(self, ids: Tensor) -> Tensor:  # type: ignore[override]
         """[B, T] -> logits [B, T, V]."""
-        output = self.call(ids.contiguous())
-        output = getattr(output, "logits", output)
-        if isinstance(output, tuple | list) and output:
-            output = output[0]
+        output = logits_in(self.call(ids.contiguous()))
         if isinstance(output, Tensor) and output.ndim == 3:  # a head may be wider than the vocabulary
             output = output[..., : self.vocab_size]
         return self.shaped(output, (*ids.shape, self.vocab_size))

@@ -17,8 +17,8 @@ from archlab.model.tracing import throwaway
 from archlab.options import Options
 from archlab.runs.job import Job
 from archlab.runs.run import check_length, load_run
+from archlab.tasks.generated import Generated
 from archlab.tasks.selection import make_model
-from archlab.tasks.symbols import Generated
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,14 +5,13 @@ from typing import Any
 from archlab.data.corpus import Corpus, DataConfig, load_corpus
 from archlab.errors import ArchlabError
 from archlab.model.transformer import make_language_model
-from archlab.tasks.generated import CopyingTask, RecallTask, SortingTask
+from archlab.tasks.generated import CopyingTask, Generated, RecallTask, SortingTask
 from archlab.tasks.language import LanguageTask
 from archlab.tasks.own import OwnData, OwnTask
 from archlab.tasks.parsing.lexicon import Lexicon
 from archlab.tasks.parsing.network import Parser
 from archlab.tasks.parsing.task import ParsingTask
 from archlab.tasks.parsing.treebank import Treebank, load_treebank
-from archlab.tasks.symbols import Generated
 from archlab.training.config import TrainingConfig
 from archlab.training.loop import Task
 

@@ -96,17 +96,18 @@ class Trainer:
     def _learn(self) -> Row:
         """Find the gradients, and let the optimizers move the weights."""
         began, settings, index = time.perf_counter(), self.settings, len(self.history)
-        self.model.zero_grad()
+        parameters = list(self.model.parameters())
+        _clear_gradients(parameters)
         for hook in self._hooks["before_step"]:
             hook(self.model, step=index)
         replay = replay_point(self.device)
 
         def closure() -> Tensor:
-            self.model.zero_grad()
+            _clear_gradients(parameters)
             with replay(), torch.enable_grad():  # the same dropout
-                return _total(self._gradients(index))
+                return _total(self._gradients(index, parameters))
 
-        numbers = self._gradients(index)
+        numbers = self._gradients(index, parameters)
         row = {"step": index + 1, "loss": numbers["loss"], "lr": lr_at(index, settings)} | numbers
         if math.isfinite(row["loss"] + row["grad_norm"]):  # otherwise the weights are left as they were
             self.optimizers.step(row["lr"], closure, _total(numbers))
@@ -115,9 +116,9 @@ class Trainer:
         row["seconds"] = time.perf_counter() - began + (self.history[-1]["seconds"] if index else 0.0)
         return row
 
-    def _gradients(self, index: int) -> Row:
+    def _gradients(self, index: int, parameters: list[nn.Parameter]) -> Row:
         """Leave a step's clipped gradients. Returns their norm before clipping, and the terms of its loss."""
-        parameters, clip = list(self.model.parameters()), self.settings.grad_clip
+        clip = self.settings.grad_clip
         loss, auxiliary = self.ranks.add_up(self._backward(index), parameters)
         numbers = {"loss": loss} | ({"auxiliary_loss": auxiliary} if self.rule.auxiliary else {})
         self.ranks.copy_first(self._learned_locally())
@@ -341,6 +342,12 @@ def make_rule(model: Any, loss: Loss, settings: TrainingConfig, loaded: Mapping[
         rule.made_from = hook
         return rule
     return Backprop(loss, settings)
+
+
+def _clear_gradients(parameters: list[nn.Parameter]) -> None:
+    """As `model.zero_grad()`, without another walk through all the modules."""
+    for weight in parameters:
+        weight.grad = None
 
 
 def _targets(batch: Batch) -> int:

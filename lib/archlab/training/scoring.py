@@ -49,7 +49,8 @@ class Unchanged(nn.Module):
             output = getattr(model, method)(ids.clone(), *more)
         loss = float(output if more else -output.log_softmax(-1).amax(-1).mean())  # or else its doubt
         self._luckiest = min(self._luckiest, (loss, one), key=lambda pair: pair[0])
-        self._sample += [one] * (self._shapes[ids.shape] in _SAMPLED)
+        if self._shapes[ids.shape] in _SAMPLED:
+            self._sample.append(one)
         return output
 
     def forward(self, ids: Tensor) -> Any:

@@ -37,6 +37,8 @@ _ON_MPS: dict[Callable[..., Any], Callable[..., Any]] = {
 
 def _may_swap(form: Callable[..., Any], given: tuple[Any, ...]) -> bool:
     """A checkpoint runs its code again outside this mode, and a dispatch mode looks for stock operations."""
+    if torch.compiler.is_compiling():
+        return False
     if form is attention.with_dropout and not torch.is_grad_enabled():
         return True
     watched = checkpoint_region() or is_reentrant() or torch._C._len_torch_dispatch_stack()
@@ -50,9 +52,10 @@ class _Forms(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():  # which cannot follow this one method through a mode
-            return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **kwargs)
-        if (form := self._forms.get(func)) and _may_swap(form, (*args, *kwargs.values())):
+        # Every operation of a model comes through here, so the usual case is kept short.
+        if func is torch.Tensor.unflatten and torch.compiler.is_compiling():
+            func = torch.unflatten  # the compiler cannot follow this one method through a mode
+        elif (form := self._forms.get(func)) and _may_swap(form, (*args, *kwargs.values())):
             result = form(*args, **kwargs)
             if result is not None:
                 return result

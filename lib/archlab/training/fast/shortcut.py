@@ -13,13 +13,14 @@ def is_ordinary(*given: Any) -> bool:
         return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return all(_is_dense(x) for x in given if hasattr(x, "__torch_function__"))
-
-
-def _is_dense(x: Tensor) -> bool:
-    if type(x) not in (Tensor, nn.Parameter) or x.is_nested or x.layout != torch.strided:
-        return False
-    return not torch._C._functorch.is_legacy_batchedtensor(x)  # as `is_grads_batched` makes them
+    for x in given:
+        if type(x) is Tensor or type(x) is nn.Parameter:
+            # `is_grads_batched` makes the last kind.
+            if x.is_nested or x.layout != torch.strided or torch._C._functorch.is_legacy_batchedtensor(x):
+                return False
+        elif hasattr(x, "__torch_function__"):
+            return False
+    return True
 
 
 def learn_alike(x: Tensor, weight: Tensor) -> bool:
