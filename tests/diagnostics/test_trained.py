@@ -283,16 +283,20 @@ def counter(place):
         def __init__(self, vocab_size, always=True):
             super().__init__()
             self.always, self.shift = always, nn.Parameter(torch.zeros(vocab_size))
-            table = outside["table"] = torch.zeros(vocab_size, vocab_size)
+            table = torch.zeros(vocab_size, vocab_size)
             if place == "buffer":
                 self.register_buffer("table", table)
-            elif place != "global":
+            elif place == "global":
+                outside["table"] = table
+            else:
                 self.table = nn.Parameter(table, requires_grad=False) if place == "weight" else table
 
         def forward(self, ids):
             table = outside["table"] if place == "global" else self.table.data
             logits = self.shift + (table[ids] + 0.1).log()
-            if self.training or self.always:
+            # Training may not change a global, since no run could save that.
+            learns = place != "global" if self.training else self.always
+            if learns:
                 table.index_put_((ids[:, :-1], ids[:, 1:]), table.new_ones(()), accumulate=True)
             return logits
 
@@ -306,11 +310,7 @@ def test_held_out_text_teaches_a_model_nothing(place, how, text):
         archlab.train("baseline", text, model=counter(place), always=x, **TINY | how) for x in (True, False)
     )
     assert eager.val_loss == honest.val_loss and eager.history.loss.equals(honest.history.loss)
-    if place == "global":  # which no run saves
-        with pytest.raises(archlab.ArchlabError, match="cannot be scored again"):
-            eager.evaluate("test")
-    else:
-        assert eager.evaluate("test") == honest.evaluate("test")
+    assert eager.evaluate("test") == honest.evaluate("test")
 
 
 def test_a_callback_that_runs_the_model_teaches_it_nothing(text, monkeypatch, tmp_path):

@@ -25,12 +25,18 @@ PAGE = (ROOT / "docs" / "your-own-idea.md").read_text("utf-8")
 CELLS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
+@pytest.fixture
+def shared_store(tmp_path_factory, monkeypatch):
+    """So that `baseline` is trained and audited once for all the tests that compare with it."""
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path_factory.getbasetemp() / "runs of the slots"))
+
+
 def build(**keywords):
     return archlab.build("baseline", vocab_size=20, **SMALL | keywords)
 
 
 @pytest.mark.parametrize("slot", NULL)
-def test_the_null_idea_trains_as_baseline_does(slot, text):
+def test_the_null_idea_trains_as_baseline_does(slot, text, shared_store):
     archlab.register("null", **{slot: NULL[slot]})
     ours, theirs = (archlab.train(name, text, **EXACT) for name in ("null", "baseline"))
     assert ours.id != theirs.id and ours.parameters == theirs.parameters
@@ -49,7 +55,7 @@ def test_the_null_idea_trains_as_baseline_does(slot, text):
 @pytest.mark.parametrize(
     "cell", CELLS, ids=lambda cell: re.search(r"(class|def|register\()\W*([\w-]+)", cell)[2]
 )
-def test_a_documented_example_goes_through_compare(cell, text, monkeypatch, capsys):
+def test_a_documented_example_goes_through_compare(cell, text, monkeypatch, capsys, shared_store):
     assert len(cell.splitlines()) <= 30
     notebook, compare = ModuleType("cells"), archlab.compare
     monkeypatch.setitem(sys.modules, "cells", notebook)

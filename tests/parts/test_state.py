@@ -216,6 +216,15 @@ def test_something_made_late_in_training_that_cannot_be_saved_gets_no_score(text
         archlab.train("baseline", text, kernel=Switching, **EXACT)
 
 
+def test_a_cache_in_a_global_is_no_state(text):
+    scales = {}
+
+    def scaled(x):
+        return x * scales.setdefault(x.shape[-1], x.shape[-1] ** -0.5)
+
+    assert archlab.train("baseline", text, activation=scaled, **EXACT).val_loss > 0
+
+
 def test_an_object_of_the_users_is_never_trained_in_place(text):
     net, loss = NULL["model"](22, 16, 2, 1, 8), Annealed()
     before = net.table.weight.clone()
