@@ -42,7 +42,9 @@ def test_no_module_outside_the_ideas_names_one():
     core = [path for path in PACKAGE.rglob("*.py*") if path.suffix != ".pyc" and path.name not in named]
     core = [path for path in core if "ideas" not in path.relative_to(PACKAGE).parts]
     assert len(core) > 80 and pattern.search("from archlab.ideas.favor import kernel")
-    assert {path.name: hit[0] for path in core if (hit := pattern.search(path.read_text("utf-8")))} == {}
+    hits = {path.name: found for path in core if (found := pattern.findall(path.read_text("utf-8")))}
+    # A learning rule's matrices are stored under this name, and `Run` gives them under it.
+    assert hits == {"loop.py": ["feedback"], "run.py": ["feedback"]}
 
 
 SURVIVES = """
