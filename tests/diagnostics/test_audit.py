@@ -9,6 +9,7 @@ from torch import nn
 import archlab
 from archlab.cli import main
 from archlab.diagnostics.leaks import influence
+from archlab.model.forward_pass import Cache
 from archlab.model.transformer import SoftmaxKernel
 from helpers import DISTINCT_NETWORKS, FAMILIES, SMALL, same_weights
 
@@ -204,7 +205,7 @@ def test_built_in_variants_fail_without_their_mask(variant):
 
 
 def test_a_broken_generation_cache_fails(monkeypatch):
-    monkeypatch.setattr(SoftmaxKernel, "step", lambda self, q, k, v, mask, state: self(q, k, v, mask))
+    monkeypatch.setattr(Cache, "with_earlier", lambda self, k, v: (k, v))
     assert list(archlab.audit(archlab.build(vocab_size=V, **SMALL)).findings.check) == ["cache"]
 
 
