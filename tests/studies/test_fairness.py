@@ -1,10 +1,13 @@
 """Each idea is judged against a control that differs from it in nothing else, and is tuned as well."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import archlab
 from archlab.studies.entrants import enter, read_variants
+from archlab.studies.script import Script
 from archlab.variant import registry, signatures
 from archlab.variant.registry import resolve
 from helpers import TINY
@@ -206,3 +209,57 @@ def test_a_twin_is_found_when_the_shell_gives_every_setting_as_text():
     }
     found, twins = entered(specs, {"n_layers": "2", "bias": "false"})
     assert twins == {"favor": "favor-twin"} and found.keys() == specs.keys()
+
+
+def shifted(x, shift=0.0, dropout=0.0):
+    return torch.relu(x + shift)
+
+
+@pytest.mark.parametrize(
+    ("variants", "shared", "grid", "cause"),
+    [
+        (["favor"], {"attention": "favor"}, None, "favor and favor-twin come to the same thing"),
+        (["baseline", "favor"], {"attention": "softmax"}, None, "gives both the same attention"),
+        (["favor"], {}, {"attention": ["softmax", "favor"]}, "gives both the same attention"),
+        ({"mine": {"variant": "act"}}, {}, {"activation": ["relu", "gelu"]}, "would replace shifted in mine"),
+        (["tied"], {}, {"activation": [partial(shifted, shift=x) for x in (0, 5)]}, "have one name"),
+    ],
+)
+def test_a_study_cannot_take_the_idea_out_of_a_variant(variants, shared, grid, cause):
+    archlab.register("act", activation=shifted)
+    with pytest.raises(archlab.ArchlabError, match=cause):
+        archlab.compare(variants, grid=grid, **QUICK | shared)
+
+
+def test_a_loaded_corpus_does_not_replace_a_registered_tokenizer(text):
+    archlab.register("bytes", tokenizer="byte")
+    with pytest.raises(archlab.ArchlabError, match="bytes was registered with tokenizer='byte'"):
+        archlab.compare(["baseline", "bytes"], archlab.load_corpus(text), **UNTUNED)
+
+
+def test_untuned_a_twin_at_another_rate_is_not_called_baseline():
+    archlab.register("rate", activation=shifted, lr=0.02)
+    settings, twins = entered({"rate": {}, "other": {"feed_forward": FeedForward}}, tune=False)
+    assert twins == {"rate": "rate-twin", "other": "baseline"}
+    assert (settings["rate-twin"].lr, settings["baseline"].lr) == (0.02, 0.008)
+
+
+def test_a_runs_settings_leave_a_named_variant_its_parts_and_take_further_options():
+    archlab.register("act", activation=shifted, shift=1.0)
+    archlab.register("hybrid", layers=[{"mixer": Mixer}, {}])
+    stored = resolve("act", {"d_model": 16}).settings.model_dump()
+    for more in ({"shift": 3.0}, {"options": {"shift": 3.0}}):
+        assert resolve("act", stored | more).settings.parts[0].options == {"shift": 3.0}
+    for keywords in (stored, {"d_model": 16, "layers": None}):
+        found = resolve("hybrid", keywords).settings
+        assert (found.d_model, len(found.layers), [x.name for x in found.parts]) == (16, 2, ["Mixer"])
+
+
+def test_a_studys_script_keeps_a_setting_apart_from_an_option_of_its_name():
+    archlab.register("damp", dropout=0.1)
+    archlab.register("mine", base="damp", activation=shifted)
+    lines = Script().add({"mine": {"variant": "mine"}}, {}).lines
+    registry.REGISTERED.clear()
+    exec(lines["variant mine"], {"archlab": archlab, "shifted": shifted})
+    found = resolve("mine", {}).settings
+    assert (found.dropout, found.parts[0].options) == (0.1, {})

@@ -15,6 +15,7 @@ from archlab.model.slots import SLOTS
 from archlab.plugins import filling
 from archlab.runs.job import CorpusLike, Job, jobs_of, settings_of_corpus
 from archlab.studies import fairness, grids
+from archlab.studies.fairness import Contender
 from archlab.variant import registry
 from archlab.variant.built_in import TWINS, VARIANTS
 from archlab.variant.settings import Settings
@@ -82,8 +83,9 @@ def enter(
         raise ArchlabError(f"this study has {min(clash)} already; give the new one another label")
     grid = dict(grid or {})
     named = {label: named_by(spec, shared) for label, spec in specs.items()}
+    shared = {**settings_of_corpus(corpus), **shared}
     _check_request(specs, named, shared, grid, tune)
-    variants = _with_keywords(named, specs, {**settings_of_corpus(corpus), **shared}, earlier)
+    variants = _with_keywords(named, specs, shared, earlier)
     if earlier:  # whose parts may have been the only ones to take some of the study's options
         known = {*Settings.model_fields, *SLOTS}
         grid = {k: x for k, x in grid.items() if k in known or any(v.takes(k) for v in variants.values())}
@@ -91,8 +93,10 @@ def enter(
         refuse_unknown(shared, [*variants.values()])
     for_all = grids.settings_in(grid, [*variants.values()])
     points = {label: grids.spread(variant, grid, for_all) for label, variant in variants.items()}
+    asked = {label: fairness.as_named(named[label], specs[label]) for label in specs}
     for label, spec in specs.items():
         refuse_idle(spec, [variant for _, variant in points[label]])
+        fairness.refuse_replaced_part(label, variants[label], grid)
 
     twins: dict[str, str] = {}
     for label in specs:
@@ -104,6 +108,10 @@ def enter(
                 same = _twin_label(label, variants[label], its_points[0][1], others)
                 points[same] = its_points
             twins[label] = same
+            plain = fairness.as_named(Variant(twin.base, twin.base), {})
+            fairness.check_requests_differ(
+                Contender(label, asked[label], points[label]), Contender(same, plain, its_points), tune
+            )
 
     placed = [(label, point, variant) for label, its in points.items() for point, variant in its]
     if not earlier:
@@ -120,8 +128,10 @@ def enter(
     control = next(x.job for x in entrants if x.label == baseline)
     for label in specs.keys() - {baseline}:
         fairness.check_budget(label, specs[label], named[label], control, equal)
-    listed_ones = [(*x, fairness.as_named(named[x[0]], specs[x[0]])) for x in placed if x[0] in specs]
-    fairness.check_requests_differ(listed_ones, {baseline, *twins.values()}, tune)
+    for pair in itertools.combinations(specs, 2):
+        if not {*pair} <= {baseline, *twins.values()}:
+            one, other = (Contender(label, asked[label], points[label]) for label in pair)
+            fairness.check_requests_differ(one, other, tune)
     return entrants, baseline, twins
 
 
@@ -133,7 +143,7 @@ def _check_request(
             raise ArchlabError(
                 "compare pairs runs by seed, so it takes `seeds` (a count or a list), not `seed`"
             )
-        if twice := grid.keys() & keywords.keys():
+        if twice := grid.keys() & {name for name, value in keywords.items() if value is not None}:
             raise ArchlabError(f"{min(twice)} is in the grid and is also set; give it once")
     # A study's `lr` only says where each search starts.
     for_all = {name: x for name, x in {**shared, **grid}.items() if name != "lr" or not tune}
@@ -185,9 +195,7 @@ def _same_as(
 def _twin_label(label: str, variant: Variant, twin: Variant, taken: Iterable[str]) -> str:
     """A twin with settings of its own does not pass for the built-in variant that it started from."""
     plain = Variant(twin.name, twin.base).with_keywords({}, twin.study_keywords).changes
-    changed = [
-        name for name, x in twin.changes.items() if name not in ("lr", *twin.idle) and x != plain.get(name)
-    ]
+    changed = [name for name, x in twin.changes.items() if name not in twin.idle and x != plain.get(name)]
     name = twin.name
     if changed and not (name == TWINS.get(variant.base) and name.endswith(registry.TWIN)):
         name = (label if variant.name in VARIANTS else variant.name) + registry.TWIN

@@ -1,8 +1,8 @@
 """Refusing a comparison whose sides differ in more than was meant, or in nothing at all."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import combinations
-from typing import Any
+from itertools import combinations, product
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -11,7 +11,7 @@ from archlab.model.slots import name_of
 from archlab.runs.job import Job
 from archlab.variant.built_in import SIZES, VARIANTS
 from archlab.variant.settings import Settings
-from archlab.variant.variant import Keywords, Variant
+from archlab.variant.variant import Keywords, Place, Variant
 
 FITTED = {"steps": None, "time": "steps", "parameters": "d_model"}  # the setting that each budget chooses
 # These choose how a run is worked out or watched, so it is no fault that they leave its result alone.
@@ -64,6 +64,15 @@ def refuse_overridden(label: str, registered: Variant, own: Keywords, shared: Ke
         )
 
 
+def refuse_replaced_part(label: str, variant: Variant, grid: Collection[str]) -> None:
+    for slot in grid:
+        if (part := variant.parts.get(Place(slot))) and not variant.takes(slot):
+            raise ArchlabError(
+                f"the grid's {slot} would replace {name_of(part)} in {label} at every point; to try "
+                "those choices, list each as a variant"
+            )
+
+
 def check_budget(label: str, own: Keywords, registered: Variant, control: Job, equal: str) -> None:
     if not (fitted := FITTED[equal]):
         return
@@ -112,29 +121,27 @@ def as_named(named: Variant, own: Keywords) -> dict[str, Any]:
     return {name: values.get(name, x.default) for name, x in Settings.model_fields.items() if name not in own}
 
 
-def check_requests_differ(
-    entered: Sequence[tuple[str, Keywords, Variant, Keywords]], controls: Collection[str], tune: bool
-) -> None:
-    """Each has its label, its point of the grid, its variant, and its settings `as_named`.
+class Contender(NamedTuple):
+    label: str
+    asked: Keywords  # its settings `as_named`
+    points: Sequence[tuple[Keywords, Variant]]  # what it came to, at each point of the grid
 
-    The same request under two labels is a deliberate repeat, and is let be.
-    """
+
+def check_requests_differ(first: Contender, second: Contender, tune: bool) -> None:
+    """The same request under two labels is a deliberate repeat, and is let be."""
     no_matter = ["diagnostics_every", "lr"] if tune else ["diagnostics_every"]
-    for (label, point, one, ours), (rival, its_point, other, theirs) in combinations(entered, 2):
-        if (
-            {label, rival} <= {*controls}
-            or point != its_point
-            or not alike(one.settings, other.settings, no_matter)
-        ):
+    meant = [name for name, x in first.asked.items() if name != "lr" and second.asked.get(name, x) != x]
+    for (point, one), (its_point, other) in product(first.points, second.points):
+        if point != its_point or not alike(one.settings, other.settings, no_matter):
             continue
-        for name in (name for name in ours if name != "lr" and theirs.get(name, ours[name]) != ours[name]):
-            if name in one.study_keywords:
+        for name in meant:
+            if name in (*one.study_keywords, *point):
                 cause = f"this study gives both the same {name}; give it only to those that should have it"
             elif name in one.idle | other.idle | one.settings.idle():
                 cause = f"they differ only in {name}, which has no effect on either; leave one out"
             else:
                 continue
-            raise ArchlabError(f"{label} and {rival} come to the same thing, since {cause}")
+            raise ArchlabError(f"{first.label} and {second.label} come to the same thing, since {cause}")
 
 
 def check_results_differ(jobs: Mapping[str, Job], runs: pd.DataFrame) -> Iterator[tuple[str, str]]:

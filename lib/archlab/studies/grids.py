@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from archlab.data.corpus import DataConfig
 from archlab.errors import ArchlabError, brief, unknown
-from archlab.model.slots import SLOTS
+from archlab.model.slots import SLOTS, name_of
 from archlab.variant.settings import Settings
 from archlab.variant.variant import Variant
 
@@ -36,6 +36,12 @@ def read_values(what: str, given: Any) -> dict[str, list[Any]]:
         lists[name] = [value.item() if hasattr(value, "item") else value for value in taken]
         if not 0 < len(lists[name]) <= MAX_POINTS:
             raise ArchlabError(f"the {what} takes from 1 to {MAX_POINTS} values for {name}")
+        shown = {repr(x): name_of(x) for x in lists[name] if callable(x)}.values()
+        if len({*shown}) < len(shown):
+            raise ArchlabError(
+                f"two parts for {name} in the {what} have one name, so no table could tell them apart; "
+                "name each, or vary an option of one part"
+            )
     return lists
 
 

@@ -122,10 +122,15 @@ class _Writer:
             return dict(spec)
         variant = registry.look_up(own := name.removesuffix(registry.TWIN))
         base = {} if variant.base == "baseline" else {"base": variant.base}
-        given = self._keywords(base | variant.keywords)
-        plain = self._declare(
-            own.replace(".py:", " "), lambda x: f"archlab.register({x!r}, {given})", "variant "
-        )
+        # Beside its part, `register` would take a setting for that part's option of the same name.
+        first = {key: x for key, x in variant.changes.items() if key in variant.arguments}
+        rest = {key: x for key, x in variant.keywords.items() if key not in first or callable(x)}
+
+        def statement(name: str) -> str:
+            calls = [base | first, {"base": name} | rest] if first else [base | rest]
+            return "\n".join(f"archlab.register({name!r}, {self._keywords(call)})" for call in calls)
+
+        plain = self._declare(own.replace(".py:", " "), statement, "variant ")
         return {**spec, "variant": plain + name.removeprefix(own)}
 
     def _keywords(self, keywords: Mapping[str, Any]) -> str:

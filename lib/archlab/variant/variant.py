@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from archlab.errors import ArchlabError, brief, unknown
-from archlab.model.base_config import BY_LAYER
-from archlab.model.code import capture
+from archlab.model.base_config import BY_LAYER, Part
+from archlab.model.code import capture, load
 from archlab.model.slots import SLOTS, name_of, underlying
 from archlab.plugins import ideas
 from archlab.training.config import READ_AHEAD
@@ -53,10 +53,10 @@ class Variant:
         options = {name: x for name, x in _options_in(shared or {}).items() if name not in own}
         options |= _options_in(own)
         keywords.pop("options", None)
-        if _is_stored(keywords):  # a run's own settings, whose parts are known by their fingerprints
-            Settings.check_names(keywords)
-            return Variant(self.name, self.base, keywords)
-        made, keywords = self.with_parts(keywords)
+        start = self
+        if _is_pattern(keywords.get("parts")) and any("code" in x for x in keywords["parts"]):
+            start, keywords = self._with_stored([*map(Part.read, keywords.pop("parts"))], keywords)
+        made, keywords = start.with_parts(keywords)
         refuse_unknown(own, [made])
         changes, protocol = dict(made.changes), made.protocol
         if (size := keywords.pop("size", None)) is not None:
@@ -73,6 +73,20 @@ class Variant:
         options = {**made.options, **{name: x for name, x in options.items() if made.takes(name)}}
         shared = self.study_keywords if shared is None else shared
         return replace(made, changes=changes, options=options, protocol=protocol, study_keywords=shared)
+
+    def _with_stored(self, records: list[Part], keywords: Keywords) -> tuple["Variant", dict[str, Any]]:
+        """From `**run.settings`, and the other keywords. The run's parts serve if the variant has none."""
+        rest = {name: x for name, x in keywords.items() if name not in _SETTINGS or _is_part(x)}
+        changes = {name: x for name, x in keywords.items() if name not in rest}
+        parts = self.parts
+        if parts:
+            changes["layers"] = self.changes.get("layers")
+        else:
+            code = load(records)
+            parts = {Place(part.slot, part.layer): code[part.code] for part in records}
+        made = replace(self, changes={**self.changes, **changes}, parts=parts)
+        options = {name: x for part in records for name, x in part.options.items() if made.takes(name)}
+        return replace(made, options={**self.options, **options}), rest
 
     def _offered(self, shared: Keywords) -> dict[str, Any]:
         """A study's `optimizer="adamw"` is for the variants with no optimizer of their own, and so on."""
@@ -103,7 +117,9 @@ class Variant:
         layers = keywords.get("layers")
         # A part that names `layers` takes it, and one with `**options` takes whatever is no pattern.
         is_option = "layers" in made.arguments or (made.takes("layers") and not _is_pattern(layers))
-        if layers is not None and not is_option:
+        if layers is None and not is_option:
+            keywords.pop("layers", None)
+        elif not is_option:
             made = made._with_layers(keywords.pop("layers"))
         return made, keywords
 
@@ -195,8 +211,6 @@ class Variant:
     @cached_property
     def idle(self) -> dict[str, str]:
         """The changes that would do nothing, each with the reason and the remedy."""
-        if _is_stored(self.changes):
-            return {}
         refuse_idle_layers(self.name, self._as_asked, [*self.filled()])
         return idle_settings(self.changes, self._as_asked, [*self.filled()])
 
@@ -317,11 +331,6 @@ def _is_part(value: Any) -> bool:
 
 def _is_pattern(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(entry, Mapping) for entry in value)
-
-
-def _is_stored(keywords: Keywords) -> bool:
-    parts = keywords.get("parts")
-    return _is_pattern(parts) and any("code" in part for part in keywords["parts"])
 
 
 def _checked(slot: str, given: Any) -> Any:
