@@ -47,6 +47,16 @@ def test_block_equals_torchs_encoder_layer(position, activation):
     torch.testing.assert_close(block(x, Mask(True, padding, custom)), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_cross_attention_equals_torchs():
+    ours, theirs = shaken(archlab.Attention(16, 2)), nn.MultiheadAttention(16, 2, batch_first=True)
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.parameters(), strict=True)))
+    x, context = torch.randn(2, 5, 16), torch.randn(2, 8, 16)
+    padding = torch.arange(8) >= torch.tensor([[8], [3]])
+    for mask, hidden in ((None, None), (padding[:, None, None], padding)):
+        expected = theirs(x, context, context, hidden)[0]
+        torch.testing.assert_close(ours(x, mask, context=context), expected, atol=1e-5, rtol=1e-4)
+
+
 def test_whole_model_equals_transformers_gpt2():
     import transformers
 

@@ -245,6 +245,17 @@ def test_a_users_parts_and_their_attributes_stored_in_format_1_open():
     assert run.model.norm.own.steps == 4 and run.generate("1 2", 1).startswith("1 2 ")
 
 
+@pytest.mark.filterwarnings("ignore:.*trained with other code")
+@pytest.mark.parametrize("name", ["okadfa-unfinished", "geometric-poh", "own-parts"])
+def test_runs_stored_in_format_2_open_whole(name):
+    folder = STORED.with_name("format_2")
+    expected = json.loads((folder / "expected.json").read_text("utf-8"))[name]
+    run = archlab.load_run(folder / name, layer=[Remembering, null_ideas.Mixer])
+    assert run.model(torch.arange(6)[None])[0, -1, :5].tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    assert list(run.history.loss) == expected["losses"]
+    assert bool(run.feedback) == (name == "okadfa-unfinished")
+
+
 def test_a_parser_stored_in_format_1_parses_as_it_did():
     parsed = STORED / "parsed.conllu"
     assert archlab.annotate(STORED / "parser", parsed) == parsed.read_text("utf-8")

@@ -61,7 +61,10 @@ def building(build: Build) -> Iterator[Build]:
 
 
 def fill(slot: str, **arguments: Any) -> Any:
-    """The user's part for a slot of the current build, or else an idea's, or else None."""
+    """The user's part for a slot of the current build, or else an idea's, or else None.
+
+    The settings hold only a record of a user's part. Its class is found by fingerprint, in `model/code.py`.
+    """
     build = _build.get()
     assert build is not None
     if part := build.config.own(slot):

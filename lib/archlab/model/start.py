@@ -21,7 +21,7 @@ _STOCK = {kind.reset_parameters.__code__ for kind in (nn.Linear, nn.Embedding)}
 _STOCK |= {nn.MultiheadAttention._reset_parameters.__code__}
 
 
-Place = tuple[str, int, int]  # a slot, a layer, and which of that layer's parts in that slot
+Instance = tuple[str, int, int]  # a slot, a layer, and which of that layer's parts in that slot
 
 
 @dataclass
@@ -29,10 +29,10 @@ class Traced:
     """What a throwaway copy showed of a user's parts. Modules are named from the part down."""
 
     changes_code: bool = False  # building it changes a class or a global
-    lazy_inputs: dict[Place, dict[str, tuple[Any, dict[str, Any]]]] = field(default_factory=dict)
-    outputs: dict[Place, set[str]] = field(default_factory=dict)  # the output projections
+    lazy_inputs: dict[Instance, dict[str, tuple[Any, dict[str, Any]]]] = field(default_factory=dict)
+    outputs: dict[Instance, set[str]] = field(default_factory=dict)  # the output projections
     heads: set[str] = field(default_factory=set)  # of a whole model, the layers that give its logits
-    loud: set[Place] = field(default_factory=set)  # branches whose output does not start at 0 all the same
+    loud: set[Instance] = field(default_factory=set)  # branches whose output does not start at 0 all the same
 
 
 class UsualStart(TorchFunctionMode):

@@ -170,16 +170,16 @@ class Attention(nn.Module):
         """[B, T, D] -> q, k and v as the kernel gets them, each [B, H, T, Dh]."""
         return self._prepared(*self.project(x))
 
-    def _prepared(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def _prepared(self, q: Tensor, k: Tensor, v: Tensor, rotate: bool = True) -> tuple[Tensor, ...]:
         if self.q_norm is not None and self.k_norm is not None:
             q = self.q_norm(q.to(self.q_norm.weight.dtype))
             k = self.k_norm(k.to(self.k_norm.weight.dtype))
         if self.qk_bound:
             q, k = bounded(q, self.qk_bound), bounded(k, self.qk_bound)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if self.rotary is not None:
+        if rotate and self.rotary is not None:
             q, k = self.rotary(q, self.forward_pass.start), self.rotary(k, self.forward_pass.start)
-        if self.positions is not None:
+        if rotate and self.positions is not None:
             q, k = self.positions.rotate(q, k)
         return q.to(v.dtype), k.to(v.dtype), v
 
@@ -193,10 +193,16 @@ class Attention(nn.Module):
                 k, v = cache.with_earlier(k, v)
             return self.kernel(q, k, v, mask).transpose(1, 2).flatten(2)
 
-    def forward(self, x: Tensor, mask: Tensor | Mask | None = None) -> Tensor:
-        """[B, T, D] -> [B, T, D]."""
+    def forward(
+        self, x: Tensor, mask: Tensor | Mask | None = None, *, context: Tensor | None = None
+    ) -> Tensor:
+        """[B, T, D] -> [B, T, D]. With `context` [B, S, D], the keys and values come from that."""
         subset: TokenSubset | None = self.forward_pass.as_mask(mask).subset
-        if subset is None:
+        if context is not None:  # two sequences share no order, so nothing is rotated or causal
+            q, k, v = self._prepared(self.project(x)[0], *self.project(context)[1:], rotate=False)
+            hidden = mask if isinstance(mask, Mask) else Mask(custom=mask)
+            mixed = self.kernel(q, k, v, hidden).transpose(1, 2).flatten(2)
+        elif subset is None:
             q, k, v = self.heads(x)
             mixed = self.attend(q, k, v, mask)
         else:  # x has only the tokens that take part. The others keep the keys and values that they had

@@ -36,7 +36,6 @@ from archlab.variant.settings import Settings
 # Format 1 named the module of each of archlab's things that a user's part refers to.
 _FIRST_HOMES = {
     **dict.fromkeys(("Attention", "FeedForward"), "models.parts.reusable"),
-    "Rule": "training.rules",
     "favor_attention": "models.attention.favor",
     "geodesic_distance": "models.attention.geodesic",
     "HeadRouter": "models.attention.routing",
@@ -45,9 +44,11 @@ _FIRST_HOMES = {
 }
 
 
-def _first_home(module: str, name: str) -> str:
-    home = _FIRST_HOMES.get(name.partition(".")[0]) if module.startswith("archlab.") else None
-    return f"archlab.{home}" if home else module
+def _first_name(module: str, name: str) -> tuple[str, str]:
+    top = name.partition(".")[0] if module.startswith("archlab.") else ""
+    if top == "LearningRule":
+        return "archlab.training.rules", name.removeprefix("Learning")
+    return f"archlab.{_FIRST_HOMES[top]}" if top in _FIRST_HOMES else module, name
 
 
 def _settings(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,7 +215,7 @@ class _FirstFingerprint(Fingerprint):
     """As the first releases took it: of the bytecode as it stands, and of a module's file."""
 
     def _installed(self, module: str, name: str = "") -> None:
-        self._write(_first_home(module, name), name, version(module))
+        self._write(*_first_name(module, name), version(module))
 
     def _class(self, kind: type) -> None:
         self._add(kind.__name__, kind.__bases__, class_members(kind))

@@ -286,7 +286,7 @@ class Trainer:
                 raise ArchlabError(f"{name} keeps state in `self.{attribute}` that cannot be saved; {REMEDY}")
 
 
-class Rule(ABC):
+class LearningRule(ABC):
     """How a batch's loss becomes gradients."""
 
     made_from: Hook | None = None  # the part in the `learning_rule` slot
@@ -298,30 +298,30 @@ class Rule(ABC):
         self._computing = partial(computing, torch.device(settings.device), settings.precision, settings.fast)
 
     @abstractmethod
-    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
-        """Add the batch's gradients to `.grad` and return its loss, both over the step's number of `parts`.
+    def backward(self, model: Any, batch: Batch, divisor: float = 1, step: int | None = None) -> Tensor:
+        """Add the batch's gradients to `.grad` and return its loss, both over the `divisor`.
 
         Without a `step` it is a measurement, and the rule stays as it was.
         """
 
-    def _sum(self, extras: list[Tensor], parts: float) -> Tensor:
+    def _sum(self, extras: list[Tensor], divisor: float) -> Tensor:
         """A batch's auxiliary losses, as its share of the step's."""
-        total = sum(extras[1:], extras[0]) / parts
+        total = sum(extras[1:], extras[0]) / divisor
         self.auxiliary.append(total.detach())
         return total
 
 
-class Backprop(Rule):
+class Backprop(LearningRule):
     """One forward pass. A user's `hook(model, loss)` may then fill the gradients in place of `backward`."""
 
     def __init__(self, loss: Loss, settings: TrainingConfig, hook: Hook | None = None) -> None:
         super().__init__(settings)
         self._loss, self.hook = loss, hook
 
-    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
+    def backward(self, model: Any, batch: Batch, divisor: float = 1, step: int | None = None) -> Tensor:
         with self._computing(), auxiliary_losses(model) as extras:
-            loss = self._loss(model, batch) / parts
-        total = loss + self._sum(extras, parts) if extras else loss
+            loss = self._loss(model, batch) / divisor
+        total = loss + self._sum(extras, divisor) if extras else loss
         if self.hook is None:
             total.backward()
             return loss.detach()
@@ -335,10 +335,12 @@ class Backprop(Rule):
         return loss.detach()
 
 
-def make_rule(model: Any, loss: Loss, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> Rule:
-    """A subclass of `Rule` takes the whole step over. Its constructor may ask for `model`."""
+def make_rule(
+    model: Any, loss: Loss, settings: TrainingConfig, loaded: Mapping[str, Any] = {}
+) -> LearningRule:
+    """A subclass of `LearningRule` takes the whole step over. Its constructor may ask for `model`."""
     for hook in hooks("learning_rule", settings, loaded, model=model):
-        rule = hook.own if isinstance(hook.own, Rule) else Backprop(loss, settings, hook)
+        rule = hook.own if isinstance(hook.own, LearningRule) else Backprop(loss, settings, hook)
         rule.made_from = hook
         return rule
     return Backprop(loss, settings)

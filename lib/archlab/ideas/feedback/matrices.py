@@ -37,13 +37,13 @@ class Feedback:
         return lambda place: product(delta.flatten(0, 1), self.matrices[place]).unflatten(0, delta.shape[:2])
 
     def errors_from_logits(
-        self, features: Tensor, head: Tensor, targets: Tensor, parts: float
+        self, features: Tensor, head: Tensor, targets: Tensor, divisor: float
     ) -> Callable[[str], Tensor]:
         """The same for mean cross-entropy's δ at the logits. A large one is never held whole."""
         scored = (targets != IGNORED).flatten()[:, None]
         wanted, share = (
             targets.flatten().clamp_min(0)[:, None],
-            scored.to(head.dtype) / (scored.sum() * parts),
+            scored.to(head.dtype) / (scored.sum() * divisor),
         )
 
         def delta(rows: slice) -> Tensor:

@@ -13,7 +13,7 @@ from archlab.ideas.feedback.matrices import Feedback
 from archlab.model.parts import auxiliary_losses, user_parts
 from archlab.model.transformer import linear_cross_entropy
 from archlab.seeding import replay_point
-from archlab.training.loop import Batch, Rule
+from archlab.training.loop import Batch, LearningRule
 
 # Under pure feedback: each linear layer of a block, and the module at whose output its error arrives.
 _LINEAR = {
@@ -24,7 +24,7 @@ _LINEAR = {
 }
 
 
-class Blockwise(Rule):
+class Blockwise(LearningRule):
     """Keeps only each block's input, then runs the blocks again one at a time, each with its own error.
 
     Stage 0 is the embedding. The top stages get their true errors and the rest get feedback, or nothing.
@@ -54,7 +54,7 @@ class Blockwise(Rule):
         self._feedback = Feedback(widths, model.vocab_size, settings)
         self.matrices = self._feedback.matrices
 
-    def backward(self, model: Any, batch: Batch, parts: float = 1, step: int | None = None) -> Tensor:
+    def backward(self, model: Any, batch: Batch, divisor: float = 1, step: int | None = None) -> Tensor:
         (ids, targets), settings = batch, self.settings
         stages = [model.embed, *model.stack.blocks]
         inputs, replays = [ids], []
@@ -65,7 +65,9 @@ class Blockwise(Rule):
         top = inputs.pop().requires_grad_()
         with self._computing():
             features = model.norm(top)
-            loss = linear_cross_entropy(features.flatten(0, 1), model.head.weight, targets.flatten()) / parts
+            loss = (
+                linear_cross_entropy(features.flatten(0, 1), model.head.weight, targets.flatten()) / divisor
+            )
         loss.backward()
         delta: Any = top.grad
         true_error = delta
@@ -74,7 +76,7 @@ class Blockwise(Rule):
         error = self._feedback.errors(delta)
         if settings.feedback_source == "logits" and self.matrices:
             with torch.no_grad(), self._computing():
-                error = self._feedback.errors_from_logits(features, model.head.weight, targets, parts)
+                error = self._feedback.errors_from_logits(features, model.head.weight, targets, divisor)
         del features, top
         # These take their error from the stage above them.
         chained = {*range(first_exact, len(stages))} | ({0} if settings.join_embedding else set())
@@ -92,7 +94,7 @@ class Blockwise(Rule):
             ):
                 output = stages[index](x)
             if extras:
-                self._sum(extras, parts).backward(retain_graph=True)
+                self._sum(extras, divisor).backward(retain_graph=True)
             if outputs:
                 for layer in list(outputs):  # each is freed as it is used, since memory is the rule's point
                     output = outputs.pop(layer)
