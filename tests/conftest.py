@@ -37,6 +37,20 @@ def own_folders(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def shared_store(own_folders, tmp_path_factory, monkeypatch):
+    """For tests that do not look at what else is stored, so that they train a common run once."""
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path_factory.getbasetemp() / "shared-runs"))
+
+
+@pytest.fixture
+def shared_audits(tmp_path, tmp_path_factory):
+    """For tests that need a store of their own, so that they audit a common control once."""
+    (kept := tmp_path_factory.getbasetemp() / "audits").mkdir(exist_ok=True)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / ".audits").symlink_to(kept, target_is_directory=True)
+
+
+@pytest.fixture
 def text(tmp_path):
     path = tmp_path / "notes.txt"
     path.write_text(prose(), "utf-8", newline="\n")

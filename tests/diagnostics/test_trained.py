@@ -71,12 +71,6 @@ def planted(seed):
     return options, study
 
 
-@pytest.fixture
-def shared_store(tmp_path_factory, monkeypatch):
-    """The control is then audited and trained once for all the tests that use this."""
-    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path_factory.getbasetemp() / "controls"))
-
-
 @pytest.mark.parametrize("seed", range(18))
 def test_no_planted_leak_gets_a_verdict_and_every_honest_twin_does(seed, text, shared_store):
     options, study = planted(seed)

@@ -10,7 +10,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from types import ModuleType
-from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -125,14 +124,11 @@ def test_a_package_that_was_installed_from_a_folder_counts_by_its_files(tmp_path
 
 
 class Marked(nn.Module):
-    by_id: ClassVar = {}
-
     def __init__(self, how="plain"):
         super().__init__()
         self.how, self.gain, self.me = how, nn.Parameter(torch.ones(())), weakref.ref(self)
         self.gain.times = 5
-        if how == "id":
-            self.by_id[id(self)] = 5
+        self.by_id = {id(self): 5}
 
     def forward(self, x):
         times = {"mark": getattr(self.gain, "times", 1), "id": self.by_id.get(id(self), 1)}.get(self.how, 5)

@@ -25,12 +25,6 @@ PAGE = (ROOT / "docs" / "your-own-idea.md").read_text("utf-8")
 CELLS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
-@pytest.fixture
-def shared_store(tmp_path_factory, monkeypatch):
-    """So that `baseline` is trained and audited once for all the tests that compare with it."""
-    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path_factory.getbasetemp() / "runs of the slots"))
-
-
 def build(**keywords):
     return archlab.build("baseline", vocab_size=20, **SMALL | keywords)
 

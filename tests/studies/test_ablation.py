@@ -28,7 +28,7 @@ def leaky(x, slope=0.0):
     return F.leaky_relu(x, slope)
 
 
-@pytest.mark.usefixtures("shared_store", "no_pictures")
+@pytest.mark.usefixtures("shared_store")
 def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
     archlab.register("leaky", activation=leaky)
     found = archlab.ablate("leaky", {"slope": [0.0, 0.5, 1.0]}, text, **QUICK)

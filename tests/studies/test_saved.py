@@ -160,7 +160,7 @@ def test_every_idea_and_every_edit_counts_as_tried(study, text):
     archlab.register("gated", feed_forward=Gated, share=2.0)
     others = [archlab.compare(["baseline", name], text, 2, **QUICK) for name in ("gated", "classic")]
     archlab.compare({"baseline": {}, "the same again": {"variant": "classic"}}, text, 2, **QUICK)
-    archlab.compare(["baseline", "tied"], text, 2, **QUICK | {"steps": 5})  # against another baseline
+    archlab.compare(["baseline", "classic"], text, 2, **QUICK | {"steps": 5})  # against another baseline
     tried = study.tried()
     assert sorted(tried.table.variant) == ["gated", "gated", "the same again"]
     assert tried.summary.startswith("3 ideas were tried against baseline")
