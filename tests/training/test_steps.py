@@ -1,5 +1,7 @@
 """A training step gives what a plain loop in torch gives, whatever the optimizer, the task or the loss."""
 
+import gc
+
 import pytest
 import schedulefree
 import torch
@@ -9,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import archlab
 from archlab.runs.job import Job
-from helpers import TINY, same_weights
+from helpers import FAMILIES, TINY, same_weights
 
 PLAIN = TINY | {"precision": "fp32", "schedule": "constant", "warmup": 0.0, "grad_clip": 0.0, "lr": 0.01}
 
@@ -233,3 +235,13 @@ def test_a_layer_that_a_call_passes_by_adds_no_loss(text):
 def test_a_penalty_with_no_gradient_is_refused(text):
     with pytest.raises(archlab.ArchlabError, match="penalty with no gradient"):
         archlab.train("classic", text, penalty=lambda model: model.embedding.weight.detach().norm(), **PLAIN)
+
+
+@pytest.mark.parametrize("variant", [*FAMILIES, "poh-full", "okadfa", "gated-delta", "known-alibi"])
+def test_a_step_keeps_nothing_of_the_steps_before(variant):
+    trainer, alive = Job.read(variant, None, TINY | {"task": "copy", "precision": "fp32"}).trainer(), []
+    for _ in range(3):
+        trainer.step()
+        gc.collect()
+        alive.append(sum(type(x) is torch.Tensor and x.grad_fn is not None for x in gc.get_objects()))
+    assert alive[2] <= alive[1]

@@ -174,7 +174,7 @@ def is_reentrant() -> bool:
 def keep_with_graph(mask: Mask, x: Tensor) -> None:
     """A reentrant checkpoint leaves nothing else by which to tell that its pass may still be repeated."""
     node: Any = None if torch.compiler.is_compiling() else x.grad_fn
-    if node:
+    if node and mask.subset is None:  # a subset holds the graph in turn, so neither would ever be freed
         node.metadata[id(mask)] = mask
 
 

@@ -318,7 +318,7 @@ class SequencePart(PartModule):
 
     def forward(self, x: Tensor, mask: Tensor | Mask | None = None) -> Tensor:  # type: ignore[override]
         mask = self.forward_pass.as_mask(mask)
-        subset = None if self.raw_inputs else mask.subset
+        subset = None if self.raw_inputs and self.part.slot in ("feed_forward", "stack") else mask.subset
         if subset:  # the part may mix tokens, so it must see them all, in their places
             x, mask = subset.spread(x), replace(mask, subset=None)
         other_mask = None if mask is self.forward_pass.mask else mask

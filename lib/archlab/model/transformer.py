@@ -164,13 +164,16 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         """[B, T, D] -> q, k and v, each [B, T, H, Dh], which `heads` then normalises and rotates."""
-        return self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+        return self._split(self.qkv(x))
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        return qkv.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
 
     def heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """[B, T, D] -> q, k and v as the kernel gets them, each [B, H, T, Dh]."""
         return self._prepared(*self.project(x))
 
-    def _prepared(self, q: Tensor, k: Tensor, v: Tensor, rotate: bool = True) -> tuple[Tensor, ...]:
+    def _prepared(self, q: Tensor, k: Tensor, v: Tensor, *, rotate: bool = True) -> tuple[Tensor, ...]:
         if self.q_norm is not None and self.k_norm is not None:
             q = self.q_norm(q.to(self.q_norm.weight.dtype))
             k = self.k_norm(k.to(self.k_norm.weight.dtype))
@@ -199,14 +202,15 @@ class Attention(nn.Module):
         """[B, T, D] -> [B, T, D]. With `context` [B, S, D], the keys and values come from that."""
         subset: TokenSubset | None = self.forward_pass.as_mask(mask).subset
         if context is not None:  # two sequences share no order, so nothing is rotated or causal
-            q, k, v = self._prepared(self.project(x)[0], *self.project(context)[1:], rotate=False)
+            (q, _, _), (_, k, v) = self.project(x), self.project(context)
+            q, k, v = self._prepared(q, k, v, rotate=False)
             hidden = mask if isinstance(mask, Mask) else Mask(custom=mask)
             mixed = self.kernel(q, k, v, hidden).transpose(1, 2).flatten(2)
         elif subset is None:
             q, k, v = self.heads(x)
             mixed = self.attend(q, k, v, mask)
         else:  # x has only the tokens that take part. The others keep the keys and values that they had
-            q, k, v = self._prepared(*map(subset.spread, self.project(x)))
+            q, k, v = self._prepared(*self._split(subset.spread(self.qkv(x))))
             mixed = subset.gather(self.attend(q, k, v, mask))
         if self.routing is not None:
             mixed = self.routing(mixed.unflatten(-1, (self.n_heads, -1)), x).flatten(2)

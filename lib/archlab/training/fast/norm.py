@@ -9,6 +9,11 @@ from torch import Tensor
 from archlab.training.fast.shortcut import Shortcut, learn_alike
 
 
+def _scale(x: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+
+
 class _RmsNorm(Shortcut):
     @staticmethod
     def plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -16,8 +21,7 @@ class _RmsNorm(Shortcut):
 
     @staticmethod
     def value(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        scale = _scale(x, eps)
         return (x * scale).mul_(weight), scale
 
     @staticmethod
@@ -29,6 +33,23 @@ class _RmsNorm(Shortcut):
         return scaled.mul_(weight).addcmul_(x, along, value=-1), both.sum(0)
 
 
+class _RmsNormOfView(_RmsNorm):
+    """For q and k, which are strided views and slow to read. It keeps a scaled copy for the gradients."""
+
+    @staticmethod
+    def value(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
+        scale = _scale(x, eps)
+        unit = torch.mul(x, scale, out=x.new_empty(x.shape))  # contiguous, as torch's result is
+        return unit * weight, scale, unit
+
+    @staticmethod
+    def gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float, *kept: Tensor) -> tuple[Tensor, ...]:
+        scale, unit = kept
+        both = (grad * unit).reshape(-1, len(weight))
+        along = (both @ (weight / len(weight))).view(scale.shape)
+        return (grad * weight).addcmul_(unit, along, value=-1).mul_(scale), both.sum(0)
+
+
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor | None:
@@ -36,5 +57,5 @@ def rms_norm(
         return None
     if not (input.is_cpu and input.dtype == weight.dtype == torch.float32 and learn_alike(input, weight)):
         return None
-    # q and k come as strided views, and one copy costs less than reading those four times.
-    return _RmsNorm.apply(input.contiguous(), weight, torch.finfo(input.dtype).eps if eps is None else eps)
+    form = _RmsNorm if input.is_contiguous() else _RmsNormOfView
+    return form.apply(input, weight, torch.finfo(input.dtype).eps if eps is None else eps)
