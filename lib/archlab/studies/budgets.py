@@ -8,7 +8,6 @@ import torch
 
 from archlab.model.cost import count_parameters
 from archlab.model.tracing import throwaway
-from archlab.plugins import filling
 from archlab.runs.job import Job
 from archlab.studies.timing import Ratio
 from archlab.tasks.selection import make_model
@@ -22,11 +21,6 @@ def equal_time(jobs: Mapping[str, Job], control: str, ratios: Mapping[str, Ratio
     return {
         label: job.but(steps=max(1, round(steps / ratios[label].time_ratio))) for label, job in jobs.items()
     }
-
-
-def fuses_its_loss(job: Job) -> bool:
-    """Whether it is spared the time of holding all its logits at once, as no loss of a user's can be."""
-    return not (job.settings.user_parts("loss", "model") or filling("learning_rule", job.settings))
 
 
 def _parameters(job: Job) -> int:
