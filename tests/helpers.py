@@ -12,7 +12,7 @@ from archlab.variant import registry
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"d_model": 16, "n_heads": 2, "n_layers": 2, "max_seq_len": 16}
-TINY = SMALL | {"batch_size": 4, "steps": 12, "device": "cpu"}
+TINY = SMALL | {"batch_size": 4, "steps": 12, "device": "cpu", "protocol": None}
 FAMILIES = ["classic", "baseline", "favor-local", "geometric", "poh-refine", "time-indexed-ssm", "neural-ode"]
 
 

@@ -16,7 +16,9 @@ corpus_flag = click.option(
     help="A catalogue name, a file, a folder or hf:DATASET; the protocol's, or else embedded.",
 )
 protocol_flag = click.option(
-    "--protocol", help="screen, standard or gpu: a size whose verdicts are checked against known results."
+    "--protocol",
+    help="screen, standard, gpu or none: a size whose verdicts are checked against known results. "
+    "A study has standard if unset, and a run has none.",
 )
 size_flag = click.option(
     "--size", help="tiny, small, base or large: a preset of d_model, n_layers and n_heads."
@@ -123,7 +125,8 @@ def sampling_fields() -> dict[str, Any]:
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Those that the user set. The rest keep the defaults that they have in Python."""
-    return {name: value for name, value in flags.items() if value is not None}
+    found = {name: value for name, value in flags.items() if value is not None}
+    return found | ({"protocol": None} if found.get("protocol") == "none" else {})
 
 
 def _plain(value: Any) -> Any:

@@ -1,16 +1,22 @@
 """Named corpora: where they come from and how we know they are whole."""
 
 import hashlib
+import sys
+import sysconfig
 import tempfile
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
 
 from archlab.data.text import TextFile
 from archlab.errors import ArchlabError, first_line
-from archlab.files import data_dir, file_hash, move, writing_to
+from archlab.files import data_dir, file_hash, json_hash, move, writing_to
 
 EMBEDDED = "embedded"
 _RETRIES = 3
+# Of the standard library: what some installations lack, and what is generated or is mostly tables.
+_LEFT_OUT = {"test", "tests", "idlelib", "tkinter", "turtle", "turtledemo", "lib2to3", "distutils"}
+_LEFT_OUT |= {"ensurepip", "encodings", "pydoc_data"}
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,26 @@ def embedded_text() -> str:
     return "\n\n".join(dict.fromkeys(paragraph.strip("\n") for paragraph in paragraphs)) + "\n"
 
 
+def python_source() -> str:
+    """The standard library's modules, in a fixed shuffle so that the held-out ones are like the rest."""
+    root = Path(sysconfig.get_path("stdlib"))
+    modules = {}
+    for top in sorted(sys.stdlib_module_names - _LEFT_OUT):
+        for path in [*root.glob(f"{top}.py"), *(root / top).rglob("*.py")]:
+            if not _LEFT_OUT.intersection((name := path.relative_to(root)).parts):
+                modules[json_hash(name.as_posix())] = decode_source(path.read_bytes())
+    if not modules:
+        raise ArchlabError(f"the corpus python is the standard library's source, and {root} has none")
+    return "\n".join(text for _, text in sorted(modules.items()))
+
+
+IN_PYTHON = {EMBEDDED: embedded_text, "python": python_source}  # the corpora that need no download
+
+
+def names() -> list[str]:
+    return [*IN_PYTHON, *CATALOGUE]
+
+
 def fetch(name: str) -> list[Path]:
     """A catalogue corpus's files in the data folder: downloaded if missing, and checked either way."""
     folder, files = data_dir() / name, (CATALOGUE | TREEBANKS)[name]
@@ -145,8 +171,9 @@ def _download(file: File, files: list[File], folder: Path) -> None:
             )
         except (OSError, ValueError) as error:
             reason = "it fails its checksum" if isinstance(error, ValueError) else first_line(error)
+            instead = 'pass corpus="python", which is on this machine, or ' * (folder.name in CATALOGUE)
             raise ArchlabError(
-                f"could not download {url} ({reason}); to go on without a download, "
+                f"could not download {url} ({reason}); to go on without a download, {instead}"
                 f"put {', '.join(missing)} in {folder} or set ARCHLAB_DATA"
             ) from None
         for path in map(Path, fetched if file.archived else [fetched]):

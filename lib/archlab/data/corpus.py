@@ -178,7 +178,7 @@ def _existing(corpus: str | os.PathLike[str]) -> Path:
     if path.suffix or len(path.parts) > 1:
         hint = "; pass the folder as the corpus, and the pattern as train_files" if "*" in str(path) else ""
         raise ArchlabError(f"no text file or folder at {path.absolute()}{hint}")
-    raise unknown("corpus", str(corpus), [catalogue.EMBEDDED, *catalogue.CATALOGUE])
+    raise unknown("corpus", str(corpus), catalogue.names())
 
 
 def _of_files(path: Path, config: DataConfig, pretrained: Tokenizer | None) -> Corpus:

@@ -51,13 +51,13 @@ class Source:
 
 def is_named(corpus: object) -> bool:
     """A catalogue name wins over a file of that name; `./name` or a Path asks for the file."""
-    return isinstance(corpus, str) and corpus in (catalogue.EMBEDDED, *catalogue.CATALOGUE)
+    return isinstance(corpus, str) and corpus in catalogue.names()
 
 
 def find_source(name: str) -> Source:
     """Of the catalogue. Its text is kept as it was published."""
-    if name == catalogue.EMBEDDED:
-        text = catalogue.embedded_text()
+    if name in catalogue.IN_PYTHON:
+        text = catalogue.IN_PYTHON[name]()
         return Source(name, name, json_hash(text), {"train": [[text]]}, compose=False)
     files = dict(zip(SPLITS, catalogue.fetch(name), strict=False))
     fingerprint = json_hash([*map(file_hash, files.values())])

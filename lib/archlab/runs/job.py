@@ -41,6 +41,7 @@ class Job:
     code: Code | None = None  # of a user's parts, for workers
     dependencies: Dependencies = field(default_factory=Dependencies)
     label: str | None = None  # what a study calls it
+    caveat: str = ""  # if its corpus is too small for its protocol
 
     @staticmethod
     def read(name: str, corpus: CorpusLike | None, keywords: Keywords) -> "Job":
@@ -140,18 +141,32 @@ def jobs_of(variants: Sequence[Variant], corpus: CorpusLike | None) -> list[Job]
         source = _source(variant) if corpus is None else corpus
         _check(settings, source)
         reading = settings.model_dump_json(include={*DataConfig.model_fields, "task", "tags"})
-        if (key := f"{_source(variant)} {reading} {settings.own('task')}") not in loaded:
+        data = f"{_source(variant)} {reading} {settings.own('task')}"
+        if data not in loaded:
             kind = Treebank if settings.task == "parse" else Corpus
-            loaded[key] = source if isinstance(source, kind) else load_data(source, settings)
-        job = Job(variant.name, settings, loaded[key])
-        if (key := key + settings.model_dump_json(exclude={"seed", "lr", "steps"})) not in prepared:
-            with throwaway():
-                make_task(
-                    job.corpus, settings
-                )  # refuses a corpus that is too small, before anything is stored
-            prepared[key] = job.with_code()
-        jobs.append(replace(job, code=prepared[key].code, dependencies=prepared[key].dependencies))
+            loaded[data] = source if isinstance(source, kind) else load_data(source, settings)
+        job = _fitted_to_text(Job(variant.name, settings, loaded[data]), variant)
+        model = data + settings.model_dump_json(exclude={"seed", "lr", "steps"})
+        if model not in prepared:
+            with throwaway():  # to refuse a corpus that is too small, before anything is stored
+                make_task(job.corpus, settings)
+            prepared[model] = job.with_code()
+        jobs.append(replace(job, code=prepared[model].code, dependencies=prepared[model].dependencies))
     return jobs
+
+
+def _fitted_to_text(job: Job, variant: Variant) -> Job:
+    """A protocol reads no text twice, so a small corpus gets fewer steps, unless the user set them."""
+    if not (variant.protocol and isinstance(job.corpus, Corpus)):
+        return job
+    held, usual = job.corpus.counts("train")["tokens"], job.settings.steps
+    steps = usual if "steps" in variant.changes else variant.protocol.steps_for(held)
+    job = job.but(steps=steps)
+    shortened = (
+        f"{job.corpus.name} has only {held:,} training tokens, so each run takes {steps:,} steps in place of "
+        f"{usual:,} and reads no text twice; so short a run favours whatever learns soonest"
+    )
+    return replace(job, caveat=job.repeated_text or shortened * (steps < usual))
 
 
 def _source(variant: Variant) -> str:

@@ -86,9 +86,24 @@ def _removed_ideas(record: Mapping[str, Any]) -> list[str]:
 
 
 def study_record(record: dict[str, Any]) -> dict[str, Any]:
+    record = _first_study(record) if record["format"] == 1 else record
+    return _second_study(record) if record["format"] == 2 else record
+
+
+def _second_study(record: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 had no belief, and no budget but minutes. Its script left out a `protocol` of None."""
+    request, result = dict(record["request"]), record["result"]
+    minutes, script = request.pop("minutes"), request["script"]
+    request |= {"budget": {"minutes": minutes} if minutes else {}, "belief": {}}
+    request["script"] = script | {"arguments": {"protocol": "None"} | script["arguments"]}
+    if result:
+        rule = {name: x for name, x in result["rule"].items() if name not in ("minutes", "shares")}
+        result = result | {"rule": rule | {"belief": {}}}
+    return record | {"format": 3, "request": request, "result": result}
+
+
+def _first_study(record: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had a `plan` for a request, a `design` for a rule, and only part of the table."""
-    if record["format"] > 1:
-        return record
     plan, result = record["plan"], record["result"]
     request = {name: plan[name] for name in ("baseline", "twins", "seeds", "protocol", "script")}
     request |= {name: plan[name] for name in ("equal", "tune", "audit")}
@@ -121,13 +136,12 @@ def _job(job: dict[str, Any]) -> dict[str, Any]:
 def _study_result(old: dict[str, Any]) -> dict[str, Any]:
     jobs = {label: _job(job) for label, job in old["jobs"].items()}
     rule = {"margin": old["margin"], "level": old["level"]}
+    table = {name: column for name, column in old["verdicts"].items() if name != "p"}
     if old["design"] is None:
         rule["seeds"] = [*dict.fromkeys(old["runs"]["seed"])]
     else:
-        rule["family"], rule["minutes"], fixed_runs = old["design"]
-        # Under a protocol, `seeds` asked for unpaired runs, whose one look had the whole error rate.
-        if fixed_runs:
-            rule["shares"] = [1.0] * 17
+        rule["family"] = old["design"][0]
+        table["p_holm"] = [None if p is None else min(p * rule["family"], 1.0) for p in old["verdicts"]["p"]]
     notes, audits = {label: [*its] for label, its in old["notes"].items()}, dict(old["audits"])
     for label, (ratio, low, *_) in old["ratios"].items():
         if low is None:
@@ -147,7 +161,7 @@ def _study_result(old: dict[str, Any]) -> dict[str, Any]:
         "notes": notes,
         "rule": rule,
         "left_out": old.get("left_out", ""),
-        "table": {name: column for name, column in old["verdicts"].items() if name != "p"},
+        "table": table,
     }
 
 

@@ -13,7 +13,8 @@ def digest(*patterns: str) -> str:
 
 
 # Taken on import, so that they describe the code that is running and not what is on disk later.
-CORE = digest("seeding.py", *(f"{folder}/**/*.py" for folder in ("model", "training", "tasks", "leaks")))
+_FOLDERS = ("model", "training", "tasks", "leaks")
+CORE = digest("seeding.py", "training/fast/*.c", *(f"{folder}/**/*.py" for folder in _FOLDERS))
 IDEAS = {name: digest(f"ideas/{name}/*.py") for name in plugins.ideas()}  # its analysis/ trains nothing
 
 

@@ -35,6 +35,8 @@ from archlab.variant.watching import Watch, watching
 T = TypeVar("T")
 CHECKPOINT_SECONDS = 30.0
 _TOO_LONG, _PACE_KNOWN = 24 * 3600, 20  # seconds; steps
+# FLOPs in a batch. Below this a second thread gains little, and loses much when other programs are busy.
+_WORTH_THREADS = 1.5e9
 _POINTS, _FEWEST_STEPS_APART = 10, 10  # of the validation curve
 _MOST_TOKENS, _SHARE = 8192, 0.01  # of the run's tokens, so that all ten points cost about 3% of its time
 
@@ -66,8 +68,8 @@ def train(
     and the run resumes from there.
     """
     job = Job.read(variant, corpus, settings)
-    if settings.get("protocol") and job.repeated_text:
-        warn(job.repeated_text)
+    if job.caveat:
+        warn(job.caveat)
     ranks = joined()
     job = job.settled(ranks.from_all(hardware.describe_machine(job.settings.device)))
     run = execute(job, runs_dir(), progress and ranks.first, callbacks, ranks)
@@ -150,6 +152,9 @@ def _ended_meanwhile(folder: store.RunFolder) -> dict[str, Any] | None:
 
 def _new_record(job: Job, model: torch.nn.Module, flops: int | None) -> dict[str, Any]:
     machine = hardware.describe_machine(job.settings.device)
+    flops = flops if flops is not None else flops_per_token(model, job.settings.max_seq_len)
+    if 3 * flops * job.settings.batch_size * job.settings.max_seq_len < _WORTH_THREADS:
+        machine["threads"] = 1
     return {
         "format": store.FORMAT,
         "id": job.id,
@@ -163,7 +168,7 @@ def _new_record(job: Job, model: torch.nn.Module, flops: int | None) -> dict[str
         "versions": {"archlab": __version__, **job.versions},
         "hardware": machine if job.settings.fast else machine | {"fp32_matmul": "default"},
         "parameters": count_parameters(model),
-        "flops_per_token": flops if flops is not None else flops_per_token(model, job.settings.max_seq_len),
+        "flops_per_token": flops,
         "scores": {},
         "sha256": {},
     }

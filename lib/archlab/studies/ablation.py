@@ -18,6 +18,7 @@ from archlab.studies.study import Study
 from archlab.studies.wording import in_words
 from archlab.variant import registry
 from archlab.variant.built_in import TWINS, VARIANTS
+from archlab.variant.protocols import USUAL_PROTOCOL
 from archlab.variant.settings import Settings
 from archlab.variant.variant import Variant
 
@@ -127,7 +128,7 @@ def ablate(
     if "ladder" in arguments:
         raise ArchlabError("an ablation is at one size, so it takes no ladder")
     of_study = inspect.signature(compare).parameters.keys() - {"protocol"}
-    shared = {name: value for name, value in arguments.items() if name not in of_study}
+    shared = {"protocol": USUAL_PROTOCOL} | {name: x for name, x in arguments.items() if name not in of_study}
     if values is None:
         cases = _by_pieces(variant, shared, arguments.get("tune", True))
     else:

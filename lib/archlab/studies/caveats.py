@@ -1,20 +1,33 @@
 """What a reader must know before trusting a verdict."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
 
 import pandas as pd
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from archlab.diagnostics.audit import Report
+from archlab.errors import ArchlabError
 from archlab.model.parts import PartModule, user_parts
 from archlab.model.tracing import throwaway
 from archlab.model.transformer import Attention
 from archlab.runs.job import Job
+from archlab.seeding import seeded
 from archlab.studies.request import Request, Result
 from archlab.studies.statistics import verdict_of
 from archlab.studies.timing import Ratio
 from archlab.tasks.selection import make_model
 from archlab.training.roles import by_role
+
+_WITHOUT_LOOKBACK = (
+    "a whole model cannot be given the protocol's embed_previous, so no variant here has it, and whatever "
+    "finds nearby tokens sooner can look three or four times better than it is at scale"
+)
+_NEAR = 16  # tokens back, up to which a layer mixes only neighbours
 
 
 def of_table(table: pd.DataFrame, request: Request, result: Result) -> list[str]:
@@ -22,6 +35,7 @@ def of_table(table: pd.DataFrame, request: Request, result: Result) -> list[str]
     notes = {label: [*result.notes.get(label, ())] for label in table.variant}
     for label, note in (
         *_of_audit(table, request.audit),
+        *_of_whole_models(request),
         *_of_twins(table, request.twins, result.jobs),
         *_of_verdicts(table, request.margin),
         *_of_timings(result.ratios),
@@ -51,6 +65,11 @@ def _of_parts(job: Job) -> Iterator[str]:
         model, settings = make_model(job.corpus, job.settings), job.settings
     parts, by_adamw = user_parts(model), set(by_role(model)["other"])
     for part in parts:
+        if part.part.slot == "model" and part.kept and settings.zero_init:
+            yield (
+                f"{part.part.name} sets its own starting weights, so its verdict is on those too; leave its "
+                "layers as torch makes them, and it starts as its control does"
+            )
         if part.place in model.traced.loud:
             yield (
                 f"the output of {part.part.name} does not start at 0 as its control's does, which "
@@ -64,8 +83,37 @@ def _of_parts(job: Job) -> Iterator[str]:
     )
     if settings.positions == "rotary" and not (rotated or settings.own("model") or settings.own("positions")):
         yield "no layer asks for `rotate`, so the model has no positions while its control has rotary ones"
+    if settings.embed_previous and (reach := _local_reach(job)):
+        yield (
+            f"it mixes each token with the {reach} before it, and under embed_previous every variant is "
+            "already told the previous token, which a large model soon learns; so this is only what it adds "
+            "to that, and embed_previous=0 would show more than it is likely to gain at scale"
+        )
     if (whole := settings.own("model")) and not (settings.causal or whole.masked):
         yield f"its control reads the whole sequence, and {whole.name} is not told to; ask for `mask`"
+
+
+class _NoAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and len(args) > 2 and args[0].shape == args[2].shape:
+            return args[0] + args[1] + args[2]  # each position keeps to its own q, k and v
+        return func(*args, **(kwargs or {}))
+
+
+def _local_reach(job: Job) -> int:
+    """How many earlier tokens its first layer reads, attention aside. 0 if it reads none, or reads far."""
+    length, layers = min(job.settings.max_seq_len, 2 * _NEAR), len(job.settings.layers or [{}])
+    with throwaway(), seeded("reach", libraries=True), torch.no_grad(), suppress(ArchlabError):
+        model = make_model(job.corpus, job.but(embed_previous=0, n_layers=layers).settings).eval()
+        for weight in model.parameters():  # so that no layer hides behind a start at 0
+            weight += 0.1 * torch.randn_like(weight)
+        ids = torch.randint(job.corpus.vocab_size, (1, length))
+        other = torch.cat([(ids[:, :1] + 1) % job.corpus.vocab_size, ids[:, 1:]], 1)
+        with _NoAttention():
+            moved = (model(ids) - model(other))[0].abs().amax(-1)
+        reach = int((torch.arange(length) * (moved > 1e-5 * moved.max())).max())
+        return reach if reach <= length // 2 else 0
+    return 0
 
 
 def _unnamed_matrices(part: PartModule) -> Iterator[tuple[str, Tensor]]:
@@ -84,6 +132,12 @@ def _unnamed_matrices(part: PartModule) -> Iterator[tuple[str, Tensor]]:
 def _of_audit(table: pd.DataFrame, audited: bool) -> Iterator[tuple[str, str]]:
     for label in () if audited else table.variant[table.verdict != "control"]:
         yield label, "the audit was switched off (audit=False), so a model may have seen what it predicts"
+
+
+def _of_whole_models(request: Request) -> Iterator[tuple[str, str]]:
+    if request.protocol and "embed_previous" not in request.script.arguments:
+        for label in {x.label for x in request.entrants if x.job.settings.own("model")}:
+            yield label, _WITHOUT_LOOKBACK
 
 
 def _of_twins(

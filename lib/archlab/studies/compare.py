@@ -19,14 +19,16 @@ from archlab.studies.estimate import expected_time
 from archlab.studies.executors import Local
 from archlab.studies.fairness import FITTED
 from archlab.studies.ladder import Ladder, read_rungs
-from archlab.studies.request import ARGUMENTS, USUAL_SEEDS, Request, read_seeds, source_of
+from archlab.studies.record import belief_for
+from archlab.studies.request import ARGUMENTS, UNITS, USUAL_SEEDS, Request, read_seeds, source_of
+from archlab.studies.rule import LOOKS
 from archlab.studies.script import Script
 from archlab.studies.statistics import Criteria
 from archlab.studies.study import Study
 from archlab.studies.wording import in_words
 from archlab.training import hardware
 from archlab.training.ranks import joined
-from archlab.variant.protocols import find_protocol
+from archlab.variant.protocols import USUAL_PROTOCOL, find_protocol
 
 
 def compare(
@@ -34,7 +36,9 @@ def compare(
     corpus: CorpusLike | None = None,
     seeds: int | Iterable[int] | None = None,
     *,
-    protocol: str | None = None,
+    protocol: str | None = USUAL_PROTOCOL,
+    runs: int | None = None,
+    flops: float | None = None,
     minutes: float | None = None,
     baseline: str | None = None,
     margin: float = 0.02,
@@ -53,11 +57,12 @@ def compare(
 ) -> Any:
     """Judge variants against a baseline on validation data. `Study.confirm` repeats it on test data.
 
-    With `seeds`, a search finds each variant's rate, and the verdict rests on those seeds, paired.
-    `protocol="standard"` gives a size whose verdicts are checked against known results, and its corpus if
-    you name none. Unless you give `seeds`, it adds runs until each verdict is settled or `minutes` are spent
-    on that variant; its first runs are made whatever they cost. `minutes` alone does that at any size. With
-    none of the three, there are five seeds. A protocol also sets `init_std` and `embed_previous`.
+    A `protocol` gives a size whose verdicts are checked against known results, and its corpus if you name
+    none. It also sets `init_std` and `embed_previous`. `protocol=None` gives the plain defaults.
+    Runs are added until each verdict is settled or that variant's budget is spent. The budget is in `runs`,
+    `flops` or `minutes`, and is by default the protocol's. The first runs are made whatever they cost.
+    With `seeds`, a search first finds each variant's rate, and the verdict rests on those seeds, paired.
+    With no protocol and no budget, there are five.
 
     `variants` is a list of names, or {label: settings}. The settings change their `variant`, which
     is the label if that names one and otherwise `baseline`. A variant's twin is added if it has one.
@@ -73,13 +78,8 @@ def compare(
     if retime and equal != "time":
         raise ArchlabError("retime measures the steps of an equal-time study again, so it needs equal='time'")
     joined()  # before the audit looks for its GPU
-    arguments: dict[str, Any] = {
-        "seeds": seeds,
-        "minutes": minutes,
-        "baseline": baseline,
-        "margin": margin,
-        "level": level,
-    }
+    arguments: dict[str, Any] = {"seeds": seeds, "runs": runs, "flops": flops, "minutes": minutes}
+    arguments |= {"baseline": baseline, "margin": margin, "level": level}
     arguments |= {"equal": equal, "grid": grid, "ladder": ladder, "score_length": score_length}
     arguments |= {"tune": tune, "audit": audit}
     requests = _read(variants, corpus, protocol, arguments, settings)  # every rung, before any is trained
@@ -100,11 +100,15 @@ def time_to_compare(variants: Sequence[str], given: Mapping[str, Any], gain: boo
         raise ArchlabError("choose a variant to compare with baseline")
     arguments = {name: given.get(name, _DEFAULTS[name]) for name in ARGUMENTS}
     settings = {name: x for name, x in given.items() if name not in _DEFAULTS}
-    request, *_ = _read(variants, "embedded", given.get("protocol"), arguments, settings).values()
+    if (protocol := given.get("protocol", USUAL_PROTOCOL)) and "steps" not in settings:
+        settings["steps"] = find_protocol(protocol).settings["steps"]  # which so small a text would shorten
+    request, *_ = _read(variants, "embedded", protocol, arguments, settings).values()
+    corpus = str(given.get("corpus") or (protocol and find_protocol(protocol).corpus))
+    belief = belief_for(protocol, request.control, corpus, request.score_length)
     machine = hardware.describe_machine(request.entrants[0].job.settings.device)
     entrants = [entrant._replace(job=entrant.job.settled([machine])) for entrant in request.entrants]
     workers = Local(given.get("workers")).at_once(entrants[0].job)
-    return expected_time(replace(request, entrants=entrants), workers, gain)
+    return expected_time(replace(request, entrants=entrants, belief=belief), workers, gain)
 
 
 def _read(
@@ -112,14 +116,14 @@ def _read(
 ) -> dict[str, Request]:
     """The request at each rung of the ladder. With no ladder there is one, under the name ""."""
     specs, asked = read_variants(variants), _checked(arguments)
-    seeds, minutes = _seeds_or_minutes(asked, protocol)
+    seeds, budget = _seeds_or_budget(asked, protocol)
     criteria = Criteria.read({"margin": asked["margin"], "level": asked["level"]})
     for name, value in (settings | asked | {"variants": specs}).items():
         try:
             repr(value)  # as the study's script will
         except (RecursionError, ValueError):
             raise ArchlabError(f"{name}={brief(value)}: too large, or nested too deeply") from None
-    settings = settings if protocol is None else {"protocol": protocol} | settings
+    settings = {"protocol": protocol} | settings
     grid, ladder, length = asked["grid"], asked["ladder"], asked["score_length"]
     unusual = {name: value for name, value in asked.items() if value != _DEFAULTS[name]}
     requests = {}
@@ -129,13 +133,14 @@ def _read(
         )
         for entrant in entrants if length else ():
             check_length(length, entrant.job.settings, entrant.job.corpus)
+        control = next(entrant.job for entrant in entrants if entrant.label == baseline)
         source = source_of(entrants[0].job, isinstance(corpus, Corpus))
         requests[in_words(rung)] = Request(
             entrants=entrants,
             baseline=baseline,
             twins=twins,
             seeds=seeds,
-            minutes=minutes,
+            budget=budget,
             protocol=protocol,
             margin=criteria.margin,
             level=criteria.level,
@@ -144,6 +149,8 @@ def _read(
             audit=asked["audit"],
             score_length=length,
             script=Script().add(specs, source | unusual | settings),
+            belief=belief_for(protocol, control, control.corpus.origin, length),
+            runs=int(budget.get("runs", 0)),
         )
     return requests
 
@@ -168,17 +175,22 @@ def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Budget(Options):
-    minutes: float = Field(gt=0)
+    runs: int | None = Field(ge=1, le=LOOKS[-1])
+    flops: float | None = Field(gt=0)
+    minutes: float | None = Field(gt=0)
 
 
-def _seeds_or_minutes(asked: dict[str, Any], protocol: str | None) -> tuple[list[int], float | None]:
-    usual = None if protocol is None else find_protocol(protocol).minutes
+def _seeds_or_budget(asked: dict[str, Any], protocol: str | None) -> tuple[list[int], dict[str, float]]:
+    usual = {} if protocol is None else {"runs": float(find_protocol(protocol).runs)}
+    budget = {unit: float(x) for unit, x in _Budget.read({unit: asked[unit] for unit in UNITS}) if x}
     # A ladder's trend follows each seed from rung to rung, so it needs seeds that all share.
     fixed_by = "a ladder" if asked["ladder"] else "seeds" if asked["seeds"] else None
-    if asked["minutes"] is None:
-        return ([], usual) if usual and not fixed_by else (asked["seeds"] or read_seeds(USUAL_SEEDS), None)
-    if fixed_by:
+    if len(budget) > 1:
+        raise ArchlabError(f"a budget has one unit, so give {' or '.join(budget)}, not both")
+    if budget and fixed_by:
         raise ArchlabError(
-            f"`minutes` lets the study choose how many runs to make, so it cannot go with {fixed_by}"
+            f"`{min(budget)}` lets the study choose how many runs to make, so it cannot go with {fixed_by}"
         )
-    return [], _Budget.read({"minutes": asked["minutes"]}).minutes
+    if fixed_by or not (budget or usual):
+        return asked["seeds"] or read_seeds(USUAL_SEEDS), {}
+    return [], budget or usual

@@ -26,6 +26,7 @@ from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.studies.wording import in_words
 from archlab.training.hardware import pick_device, within_memory
 from archlab.training.ranks import joined
+from archlab.variant.protocols import Belief
 
 Caveats = Iterable[tuple[str, str]]  # each is a label and a sentence about it
 
@@ -55,6 +56,10 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
             if request.equal == "parameters":
                 found += budgets.unequal_parameters(job, jobs[control])
             request = replace(request, notes=_told(request.notes, ((entrants[name].label, x) for x in found)))
+        if jobs[control].caveat:
+            request = replace(request, notes=_told(request.notes, [(request.baseline, jobs[control].caveat)]))
+        if not request.runs and (runs_before := saved.runs_budgeted(request)):
+            request = request.with_runs(runs_before)
         saved.begin(request)
 
         # 2. The checks that take time. From here on, a study that is stopped can be resumed.
@@ -62,8 +67,6 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
         if request.equal == "time":
             ratios = joined().from_first(partial(timing.time_ratios, jobs, control, retime))
             jobs = budgets.equal_time(jobs, control, ratios)
-        if request.protocol and jobs[control].repeated_text:
-            notes = _told(notes, [(request.baseline, jobs[control].repeated_text)])
         # If the audit needs a trained model, it takes a run that the study most likely needs anyway.
         seed = request.rule.first_seed_at_own_rate(request.tune)
         for name, report in audits.items():
@@ -71,9 +74,13 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
 
         # 3. Train.
         ready = replace(request, entrants=[x._replace(job=jobs[name]) for name, x in entrants.items()])
-        if where["progress"] and where["cluster"] is None and (request.protocol or request.minutes):
+        if where["progress"] and where["cluster"] is None and (request.protocol or request.budget):
             say(expected_time(ready, runner.executor.at_once(jobs[control])))
         arms = ready.arms()
+        if request.budget and not request.runs:
+            first = _judged_runs(ready, ready.arms(), runner)[0]
+            request = request.with_runs(ready.affordable_runs(first, runner.executor.at_once(jobs[control])))
+            ready = replace(ready, runs=request.runs)
         runs, tuning = train(ready, arms, runner)
 
     # 4. Each variant is represented by its best point of the grid, at its chosen rate.
@@ -104,31 +111,30 @@ def carry_out(request: Request, where: dict[str, Any], retime: bool = False) -> 
 
 def train(request: Request, arms: dict[Arm, Entrant], runner: Sweeper) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Follow the request's rule to its end. Returns the runs to be judged, and the table of tuning."""
-    rule, workers = request.rule, runner.executor.at_once(request.entrants[0].job)
-    table = _train_while_wanted(
-        arms,
-        lambda: rule.next_runs([*arms], request.pairs),
-        runner.at_length(request.score_length),
-        lambda seconds: request.minutes_for(seconds, workers),
-    )
-    judged = table[table.arm.isin(leaders([*arms]).values()) & (table.stage == rule.judged_stage)]
-    runs = judged.drop(columns=["arm", "stage", "log_rate"]).reset_index(drop=True)
+    runs, table = _judged_runs(request, arms, runner)
     for label, count in runs[runs.status == "diverged"].variant.value_counts().items():
         warn(f"{count} of {(runs.variant == label).sum()} runs of {label} diverged")
     return runs, _tuning_table(arms, table)
 
 
+def _judged_runs(
+    request: Request, arms: dict[Arm, Entrant], runner: Sweeper
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Those, and all the runs that it took."""
+    rule, runner = request.rule, runner.at_length(request.score_length)
+    table = _train_while_wanted(arms, lambda: rule.next_runs([*arms], request.pairs), runner)
+    judged = table[table.arm.isin(leaders([*arms]).values()) & (table.stage == rule.judged_stage)]
+    return judged.drop(columns=["arm", "stage", "log_rate"]).reset_index(drop=True), table
+
+
 def tune(jobs: Mapping[str, Job], runner: Sweeper) -> pd.DataFrame:
     """The search for each job's rate alone, from its own: [variant, lr, score, run_id, chosen]."""
-    arms = {new_arm(label, job): Entrant(label, {}, job) for label, job in jobs.items()}
-    return _tuning_table(arms, _train_while_wanted(arms, lambda: tuning_runs([*arms]), runner, lambda _: 0.0))
+    arms = {new_arm(label, job, Belief()): Entrant(label, {}, job) for label, job in jobs.items()}
+    return _tuning_table(arms, _train_while_wanted(arms, lambda: tuning_runs([*arms]), runner))
 
 
 def _train_while_wanted(
-    arms: dict[Arm, Entrant],
-    next_runs: Callable[[], Wanted],
-    runner: Sweeper,
-    minutes_for: Callable[[float], float],
+    arms: dict[Arm, Entrant], next_runs: Callable[[], Wanted], runner: Sweeper
 ) -> pd.DataFrame:
     """A sweep's row for each run, in the order asked for, with its arm, stage and rate."""
     rows = []
@@ -136,7 +142,7 @@ def _train_while_wanted(
         jobs = [job_for(arms[arm].job, arm, trial) for arm, trial in wanted]
         batch = runner.table(jobs, [arm.label for arm, _ in wanted], wanted[0][1].stage)
         for (arm, trial), row in zip(wanted, batch.to_dict("records"), strict=True):
-            arm.trials.append(trial._replace(score=row["score"], minutes=minutes_for(row["train_seconds"])))
+            arm.trials.append(trial._replace(score=row["score"]))
             rows.append(row | {"arm": arm, "stage": trial.stage, "log_rate": trial.log_rate})
     return pd.DataFrame(rows)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
 
 import torch
 
@@ -27,24 +26,23 @@ def expected_time(request: Request, workers: int, gain: bool = False) -> str:
         return ""
     seconds = sum(job.tokens * _seconds_a_token(arms[arm].job, workers) for arm, job in missing)
     if gain:
-        control = next(entrant.job for entrant in request.entrants if entrant.label == request.baseline)
-        seconds += _GAIN_RUNS * control.tokens * _seconds_a_token(control, workers)
+        seconds += _GAIN_RUNS * request.control.tokens * _seconds_a_token(request.control, workers)
     time = _in_words(START_MINUTES + request.minutes_for(seconds, workers))
     counts = ", ".join(f"{n} of {label}" for label, n in Counter(arm.label for arm, _ in missing).items())
-    words = f"Expect about {time} for the {'first ' if request.minutes else ''}runs ({counts})."
+    words = f"Expect about {time} for the {'first ' if request.budget else ''}runs ({counts})."
     if request.tune:
         words += " It takes longer if a best learning rate is far from the usual one."
-    if request.minutes:
-        words += f" An open verdict then gets more runs, up to {request.minutes:g} minutes a variant."
+    for unit, amount in request.budget.items():
+        words += f" An open verdict then gets more runs, up to {amount:g} {unit} a variant."
     return words
 
 
 def _missing_runs(request: Request, jobs: dict[Arm, Job]) -> list[tuple[Arm, Job]]:
     """Follow the rule to its first verdict, with a guess for each score that the store lacks."""
-    rule, missing = replace(request.rule, minutes=-math.inf), []
+    rule, missing = request.rule, []
     split = score_name("valid", request.score_length)
     lowest: dict[tuple[Arm, str], float] = {}  # of the stored scores
-    while wanted := rule.next_runs([*jobs], request.pairs):
+    while wanted := rule.next_runs([*jobs], request.pairs, looks_again=False):
         asked = [(arm, trial, job_for(jobs[arm], arm, trial)) for arm, trial in wanted]
         stored = {job.id: _score(run, split) for _, _, job in asked if (run := job.stored(runs_dir()))}
         for arm, trial, job in asked:

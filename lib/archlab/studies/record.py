@@ -11,8 +11,9 @@ from archlab.runs.job import Job
 from archlab.studies.grids import SCALE
 from archlab.studies.request import Request
 from archlab.variant.baselines import BASELINE
-from archlab.variant.protocols import PROTOCOLS
+from archlab.variant.protocols import PROTOCOLS, Belief
 from archlab.variant.registry import resolve
+from archlab.variant.settings import Settings
 
 DEFAULT = "default"  # stands for a study that names no protocol
 NEAR = 0.03  # nats from the published effect
@@ -38,12 +39,25 @@ def in_words(protocol: str | None, changed: Collection[str] = (), corpus: str = 
     return words + f"; this study differs from those runs in its {', '.join(other)}" * bool(other) + "."
 
 
+def _other_sizes(protocol: str | None, control: Job) -> list[str]:
+    return [name for name in _SIZES if getattr(control.settings, name) != getattr(_usual(protocol), name)]
+
+
+def _usual(protocol: str | None) -> Settings:
+    return resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {}).settings
+
+
+def belief_for(protocol: str | None, control: Job, corpus: str, score_length: int | None) -> Belief:
+    """A protocol's noise was measured at its own size, on its own corpus. Elsewhere it must be learned."""
+    if protocol is None or score_length or _other_sizes(protocol, control):
+        return Belief()
+    return PROTOCOLS[protocol].belief if corpus == PROTOCOLS[protocol].corpus else Belief()
+
+
 def of_study(request: Request, control: Job) -> str:
-    protocol = request.protocol
-    usual = resolve("baseline", {"protocol": protocol} if protocol in PROTOCOLS else {}).settings
-    changed = [name for name in _SIZES if getattr(control.settings, name) != getattr(usual, name)]
+    changed, usual = _other_sizes(request.protocol, control), _usual(request.protocol)
     if any(getattr(control.settings, name) != getattr(usual, name) for name in BASELINE.keys() - {"lr"}):
         changed.append("recipe")
     unusual = {"tuning": not request.tune, "budget": request.equal != "steps"}
     changed += [name for name, x in (unusual | {"score_length": request.score_length}).items() if x]
-    return in_words(protocol, changed, control.corpus.name)
+    return in_words(request.protocol, changed, control.corpus.name)

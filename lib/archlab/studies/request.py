@@ -19,17 +19,19 @@ from archlab.runs.job import Job
 from archlab.runs.migrate import with_todays_fingerprints
 from archlab.runs.store import stored_data
 from archlab.studies.entrants import Entrant, Specs, enter
-from archlab.studies.rule import TUNING_SEED, Arm, Rule, Trial
+from archlab.studies.rule import LOOKS, TUNING_SEED, Arm, Rule, Trial
 from archlab.studies.script import Script
 from archlab.studies.timing import Ratio
 from archlab.tasks.selection import load_data
+from archlab.variant.protocols import Belief
 from archlab.variant.settings import Settings
 
 # Those of `compare`'s arguments that say how to compare. The others say what to train, or where.
 ARGUMENTS = (
-    *("seeds", "minutes", "baseline", "margin", "level", "equal"),
+    *("seeds", "runs", "flops", "minutes", "baseline", "margin", "level", "equal"),
     *("grid", "ladder", "score_length", "tune", "audit"),
 )
+UNITS = ("runs", "flops", "minutes")  # of a budget
 USUAL_SEEDS = 5
 CONFIRMING_SEEDS = 2_000_000  # added to each exploring seed
 _MAX_SEEDS = 10_000
@@ -40,13 +42,13 @@ _SCOUT_STEPS, _SCOUT_TOKENS = 0.1, 8192  # a share of the run's steps, and the t
 
 @dataclass(frozen=True)
 class Request:
-    """What `compare` was asked for, checked. It has either `seeds` or `minutes`."""
+    """What `compare` was asked for, checked. It has either `seeds` or a `budget`."""
 
     entrants: list[Entrant]
     baseline: str
     twins: dict[str, str]  # the label of each variant's twin
     seeds: list[int]
-    minutes: float | None  # for each variant
+    budget: dict[str, float]  # for each variant, by its one unit: runs, flops or minutes
     protocol: str | None
     margin: float
     level: float
@@ -55,11 +57,17 @@ class Request:
     audit: bool
     score_length: int | None  # of the windows scored, if not the length trained on
     script: Script
+    belief: Belief
+    runs: int = 0  # what the budget comes to. In any other unit, that is known only after the first runs
     notes: dict[str, list[str]] = field(default_factory=dict)  # caveats that it took the user's code to find
 
     @property
     def labels(self) -> list[str]:
         return [*dict.fromkeys(entrant.label for entrant in self.entrants)]
+
+    @property
+    def control(self) -> Job:
+        return next(entrant.job for entrant in self.entrants if entrant.label == self.baseline)
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -69,23 +77,40 @@ class Request:
 
     @property
     def rule(self) -> Rule:
-        if self.minutes is None:
-            return Rule(self.margin, self.level, self.seeds)
-        # Any point of a grid may win, so each counts as a comparison.
-        points, families = Counter(entrant.label for entrant in self.entrants), Counter[str]()
+        # Any point of a grid may win, so each counts as a comparison, unless fresh seeds judge the winner.
+        points = Counter(self.labels if self.seeds else (entrant.label for entrant in self.entrants))
+        families = Counter[str]()
         for label, control in self.pairs:
             families[control] += points[label] * points[control]
-        minutes = self.minutes - START_MINUTES
-        return Rule(self.margin, self.level, minutes=minutes, family=max(families.values()))
+        return Rule(self.margin, self.level, self.seeds, self.runs, max(families.values()), self.belief)
 
     def arms(self) -> dict[Arm, Entrant]:
         """One for each entrant, with no runs yet."""
-        return {new_arm(entrant.label, entrant.job, self.tune): entrant for entrant in self.entrants}
+        return {new_arm(x.label, x.job, self.belief, self.tune): x for x in self.entrants}
 
     def minutes_for(self, seconds: float, workers: int) -> float:
         """How long the user waits for so many seconds of training."""
         # The rule asks for few runs at a time, so more workers than this would stand idle.
         return _OVERHEAD * seconds / 60 / min(workers, 2 * len(self.entrants))
+
+    def with_runs(self, runs: int) -> "Request":
+        """With its budget as a number of runs, which is also what its script then asks for."""
+        return replace(self, runs=runs, script=self._script_with(runs=runs))
+
+    def _script_with(self, **size: Any) -> Script:
+        """In place of its budget."""
+        kept = {name: text for name, text in self.script.arguments.items() if name not in UNITS}
+        return replace(copy.deepcopy(self.script), arguments=kept).add({}, size)
+
+    def affordable_runs(self, first: pd.DataFrame, workers: int) -> int:
+        """What a budget of FLOPs or minutes pays for, of the dearest variant among these first runs."""
+        tokens = {entrant.label: entrant.job.tokens for entrant in self.entrants}
+        if "flops" in self.budget:  # a backward pass costs about two forward ones
+            afford = self.budget["flops"] / (3 * first.flops_per_token * first.variant.map(tokens)).max()
+        else:
+            each = self.minutes_for(first.groupby("variant").train_seconds.median().max(), workers)
+            afford = (self.budget["minutes"] - START_MINUTES) / each
+        return int(min(max(afford, LOOKS[0]), LOOKS[-1]))
 
     def with_seeds(self, seeds: Any) -> "Request":
         """With more seeds in all, after its verdicts have been seen."""
@@ -96,11 +121,11 @@ class Request:
             chosen = [*dict.fromkeys([*self.seeds, *chosen])][:seeds]
         if chosen == self.seeds:
             return self
-        script = copy.deepcopy(self.script).add({}, {"seeds": chosen})
-        script.arguments.pop("minutes", None)
         late = "seeds were added after its first verdict was seen, which its interval does not allow for"
         notes = with_note(self.notes, [label for label in self.labels if label != self.baseline], late)
-        return replace(self, seeds=chosen, minutes=None, script=script, notes=notes)
+        return replace(
+            self, seeds=chosen, budget={}, runs=0, script=self._script_with(seeds=chosen), notes=notes
+        )
 
     def with_variants(self, specs: Specs, parts: Mapping[str, Any]) -> "Request":
         """`parts` are those that it gave to every variant, since a saved study has only their text."""
@@ -151,9 +176,9 @@ class Result:
     left_out: str  # a sentence on any held-out text that was not scored
 
 
-def new_arm(label: str, job: Job, tuned: bool = True) -> Arm:
+def new_arm(label: str, job: Job, belief: Belief, tuned: bool = True) -> Arm:
     far_off = job.settings.optimizer == "sgd" or bool(job.settings.user_parts("model", "optimizer"))
-    return Arm(label, tuned, scouted=tuned and far_off)
+    return Arm(label, tuned, tuned and far_off, belief)
 
 
 def job_for(job: Job, arm: Arm, trial: Trial) -> Job:

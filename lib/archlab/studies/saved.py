@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,8 +24,9 @@ from archlab.studies.request import Request, Result, job_record, read_job
 from archlab.studies.rule import Rule
 from archlab.studies.script import Script
 from archlab.studies.timing import Ratio
+from archlab.variant.protocols import Belief
 
-FORMAT = 2
+FORMAT = 3
 _KEYS = {"format": int, "id": str, "created": str, "request": dict, "result": dict | None, "measured": dict}
 # What Python raises when a file that is sound JSON holds the wrong things.
 MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
@@ -98,6 +100,13 @@ def begin(request: Request) -> None:
     _update(_id(request), {"request": _request_record(request)})
 
 
+def runs_budgeted(request: Request) -> int:
+    """What its budget came to when it was last asked for, or else 0."""
+    with suppress(ArchlabError):
+        return read(folder() / f"{_id(request)}.json").request.runs
+    return 0
+
+
 def finish(request: Request, result: Result, table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
     """Returns the study's id, and whatever was measured when it was last asked for."""
     confirmed = [result.rule.seeds, result.baseline, result.score_length] if result.split == "test" else []
@@ -151,7 +160,8 @@ def _update(study_id: str, changes: dict[str, Any]) -> dict[str, Any]:
 
 def _id(request: Request, *more: Any) -> str:
     entrants = [(entrant.label, entrant.job.id) for entrant in request.entrants]
-    how = {name: x for name, x in vars(request).items() if name not in ("entrants", "script", "notes")}
+    found_out = ("entrants", "script", "notes", "runs")
+    how = {name: x for name, x in vars(request).items() if name not in found_out}
     return json_hash(_plain([entrants, how, *more]))[:12]
 
 
@@ -167,12 +177,18 @@ def _plain(value: Any) -> Any:
 
 def _request_record(request: Request) -> dict[str, Any]:
     entrants = [{"label": x.label, "point": x.point, "job": job_record(x.job)} for x in request.entrants]
-    return vars(request) | {"entrants": entrants, "script": asdict(request.script)}
+    nested = {"entrants": entrants, "script": asdict(request.script), "belief": request.belief._asdict()}
+    return vars(request) | nested
 
 
 def _read_request(record: Mapping[str, Any]) -> Request:
     entrants = [Entrant(x["label"], x["point"], read_job(x["job"])) for x in record["entrants"]]
-    return Request(**{**record, "entrants": entrants, "script": Script(**record["script"])})
+    nested = {
+        "entrants": entrants,
+        "script": Script(**record["script"]),
+        "belief": Belief(**record["belief"]),
+    }
+    return Request(**{**record, **nested})
 
 
 def _result_record(result: Result) -> dict[str, Any]:
@@ -182,7 +198,7 @@ def _result_record(result: Result) -> dict[str, Any]:
         "jobs": {label: job_record(job) for label, job in result.jobs.items()},
         "audits": {label: _columns(report.checks) for label, report in result.audits.items()},
         "ratios": {label: [*ratio] for label, ratio in result.ratios.items()},
-        "rule": asdict(result.rule),
+        "rule": vars(result.rule) | {"belief": result.rule.belief._asdict()},
     }
 
 
@@ -193,7 +209,7 @@ def _read_result(record: dict[str, Any]) -> Result:
         "jobs": {label: read_job(job) for label, job in record["jobs"].items()},
         "audits": {label: Report(_table(checks)) for label, checks in record["audits"].items()},
         "ratios": {label: Ratio(*_with_nan(ratio)) for label, ratio in record["ratios"].items()},
-        "rule": Rule(**record["rule"]),
+        "rule": Rule(**record["rule"] | {"belief": Belief(**record["rule"]["belief"])}),
     }
     return Result(**record | read)
 

@@ -7,57 +7,63 @@ it is about a parabola.
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import fmean
 
-import numpy as np
+from archlab.studies.fit import Estimate, Sample, estimate
+from archlab.variant.protocols import Belief
 
 _REACH = 8  # doublings from the first rate, either way
 _CLIFF = 0.1  # nats above the best. A parabola through a run that is worse than this would dip too deep
 _CLEAR_OF_NOISE = 5.0  # standard deviations, under which a rise is no cliff
-# Where each run goes, from the best rate so far. Most go there, and some to each side to keep checking it.
-_PATTERN = (-1, 1, 0, 0, 0, 0, 0, 0)
+_WIDTHS = (1.5, 1.0, 0.5)  # doublings either side of the best rate that a parabola may cover
+# Where each run goes, in steps from the best rate so far. Half a doubling from it costs so little that a run
+# there says nearly as much about the lowest loss, and two such runs also show which way the best rate lies.
+_PATTERN, _STEP = (0, -1, 1, 0, -2, 2, 0, 0), 0.5
+_NEAR_ENOUGH = 0.25  # doublings beyond the rates that were tried, up to which the parabola is trusted
 # A whole model or an optimizer may want any rate at all, so its scouts start wide, in strides of 8 times.
 _STRIDE, _FIRST_SCOUTS, _SCOUTS_REACH = 3, (-9, -6, -3, 0, 3, 6), 24
 
 
 @dataclass(frozen=True)
-class Optimum:
-    log_rate: float
-    loss: float
-    squares: float = 0.0  # the sum of the squared residuals
-    degrees: int = 0  # of freedom, of those residuals
-    noise: float = 1.0  # the variance of `loss`, over that of one run
-    slope_noise: float = 0.0  # the same, for the parabola's slope at `log_rate`
-    bend: float = 0.0  # the factor of the squared `log_rate`
-    dip: float = 0.0  # how far `loss` is below the parabola's value at the best rate that was tried
-
-    def variance(self, of_a_run: float) -> float:
-        """Of `loss`: from the seeds, from a best rate that may lie elsewhere, and from the curve's shape."""
-        slope = of_a_run * self.slope_noise
-        missed = slope / (4 * self.bend + math.sqrt(slope)) if slope else 0.0
-        return of_a_run * self.noise + missed**2 + (self.dip / 2) ** 2
-
-
-@dataclass(frozen=True)
 class Curve:
-    """A variant's runs so far: the rate and the score of each. A score that is not finite diverged."""
+    """A variant's runs so far: the rate, score and seed of each. A score that is not finite diverged."""
 
     log_rates: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
+    seeds: tuple[int, ...] = ()
+    belief: Belief = Belief()  # noqa: RUF009
 
     def __len__(self) -> int:
         return len(self.log_rates)
 
     @property
-    def best(self) -> Optimum:
-        return _fit(self)
+    def sample(self) -> Sample:
+        """The runs that finished near the best rate."""
+        tried = _by_rate(self)
+        near = {
+            x for x, mean in tried.means.items() if abs(x - tried.best) <= tried.width and mean < math.inf
+        }
+        runs = zip(self.log_rates, self.scores, self.seeds, strict=True)
+        kept = [run for run in runs if run[0] in near and math.isfinite(run[1])]
+        log_rates, scores, seeds = zip(*kept, strict=True) if kept else ((), (), ())
+        return Sample(log_rates, scores, seeds, tried.best if len(tried.means) > 1 else None)
+
+    @property
+    def best(self) -> Estimate:
+        """Its lowest point, from its own runs. If they have one seed, that is simply the best of them."""
+        sample, tried = self.sample, _by_rate(self)
+        if not sample.scores:
+            return Estimate(*[math.nan] * 4, tried.best)
+        found = estimate(self.belief, sample)
+        if len(set(self.seeds)) == 1:
+            return found._replace(value=min(sample.scores), log_rate=tried.best)
+        return found if len(set(sample.log_rates)) > 1 else found._replace(log_rate=tried.best)
 
     @property
     def chosen(self) -> float:
-        """Of the rates that gave a score, the nearest to the parabola's lowest point."""
-        finished = [x for x, score in zip(self.log_rates, self.scores, strict=True) if math.isfinite(score)]
-        return min(finished or self.log_rates, key=lambda log_rate: abs(log_rate - self.best.log_rate))
+        """Of the rates that gave a score, the nearest to the lowest point."""
+        lowest = self.best.log_rate
+        return min(self.sample.log_rates or self.log_rates, key=lambda log_rate: abs(log_rate - lowest))
 
     @property
     def diverged(self) -> list[float]:
@@ -70,9 +76,11 @@ class Curve:
 
     @property
     def open_side(self) -> int:
-        """-1 or 1 if no lower or higher rate than the best has been tried, and otherwise 0."""
+        """-1 or 1 if the best rate seems to lie below or above all that were tried, and otherwise 0."""
         best = _by_rate(self).best
-        return -1 if best == min(self.log_rates) else 1 if best == max(self.log_rates) else 0
+        side = -1 if best == min(self.log_rates) else 1 if best == max(self.log_rates) else 0
+        by_luck = len(set(self.seeds)) > 1 and len(set(self.sample.log_rates)) > 2
+        return 0 if by_luck and side * (self.best.log_rate - best) < _NEAR_ENOUGH else side
 
 
 def scouting_rates(scouts: Curve) -> list[float]:
@@ -97,26 +105,22 @@ def best_scout(scouts: Curve) -> float:
 
 
 def bracketing_rates(curve: Curve) -> list[float]:
-    """Two more rates, until the best has a near neighbour on each side."""
+    """One or two more rates, until the best has a near neighbour on each side."""
     tried, side = _by_rate(curve), curve.open_side
-    best, width = tried.best, tried.width
+    best, width = tried.best, min(tried.width, 1.0)
     if side:
-        return [] if abs(best) >= _REACH else [best + side, best + 2 * side if abs(best) > 1 else best]
-    bare = [
-        way
-        for way in (-1, 1)
-        if not any(0 < way * (log_rate - best) <= width for log_rate in curve.log_rates)
-    ]
-    return [*(best + way * width for way in bare), best][:2] if bare else []
+        return [] if abs(best) >= _REACH else [best + side, best + 2 * side][: 1 + (abs(best) > 1)]
+    gaps = ([way * (x - best) for x in curve.log_rates if way * (x - best) > 0] for way in (-1, 1))
+    return [best + way * width for way, its in zip((-1, 1), gaps, strict=True) if min(its, default=0) > width]
 
 
 def next_rates(curve: Curve, total: int) -> list[float]:
     """The rates that bring the runs to `total`. They are round numbers, so that studies share their runs."""
-    centre, width = 0.0, 1.0
+    centre, step = 0.0, _STEP
     if curve:
-        width = _by_rate(curve).width
-        centre = round(curve.best.log_rate / min(width, 0.5)) * min(width, 0.5)
-    return [centre + width * _PATTERN[index % len(_PATTERN)] for index in range(len(curve), total)]
+        step = min(_STEP, _by_rate(curve).width / 2)
+        centre = round(curve.best.log_rate / step) * step
+    return [centre + step * _PATTERN[index % len(_PATTERN)] for index in range(len(curve), total)]
 
 
 def finer_rates(curve: Curve, total: int) -> list[float]:
@@ -135,10 +139,8 @@ def finer_rates(curve: Curve, total: int) -> list[float]:
 @dataclass(frozen=True)
 class _ByRate:
     means: dict[float, float]  # lowest rate first
-    squares: float  # of the runs about those means
-    degrees: int
     best: float
-    width: float  # how far from `best` the parabola is fitted: a doubling, or less beside a cliff
+    width: float  # how far from `best` the parabola is fitted, which is less beside a cliff
 
 
 def _by_rate(curve: Curve) -> _ByRate:
@@ -158,33 +160,4 @@ def _by_rate(curve: Curve) -> _ByRate:
     cliff = min(
         (abs(log_rate - best) for log_rate, mean in means.items() if mean > means[best] + height), default=2
     )
-    return _ByRate(
-        means, squares, degrees, best, next((width for width in (1.0, 0.5) if width < cliff), 0.25)
-    )
-
-
-@lru_cache(maxsize=256)
-def _fit(curve: Curve) -> Optimum:
-    log_rates, scores, tried = curve.log_rates, curve.scores, _by_rate(curve)
-    means, best, width = tried.means, tried.best, tried.width
-    kept = [
-        log_rate for log_rate, mean in means.items() if abs(log_rate - best) <= width and math.isfinite(mean)
-    ]
-    if not kept:
-        return Optimum(best, math.nan)
-    near = np.isin(log_rates, kept) & np.isfinite(scores)
-    x, y = np.asarray(log_rates)[near] - best, np.asarray(scores, float)[near]
-    design = np.vander(x, min(len(kept), 3), increasing=True)
-    inverse = np.linalg.inv(design.T @ design)
-    terms = inverse @ design.T @ y
-    squares, degrees = float(np.square(y - design @ terms).sum()), len(y) - len(terms)
-    if not degrees:  # then runs that repeat a rate elsewhere say how large the noise is
-        squares, degrees = tried.squares, tried.degrees
-    if len(terms) < 3:
-        return Optimum(best, float(terms[0]), squares, degrees, float(inverse[0, 0]))
-    _, slope, bend = terms
-    lowest = float(np.clip(-slope / (2 * bend), x.min(), x.max())) if bend > 0 else 0.0
-    value, tangent = np.array([1, lowest, lowest**2]), np.array([0, 1, 2 * lowest])
-    noise, slope_noise = (float(weights @ inverse @ weights) for weights in (value, tangent))
-    loss = float(value @ terms)
-    return Optimum(best + lowest, loss, squares, degrees, noise, slope_noise, max(bend, 0.0), terms[0] - loss)
+    return _ByRate(means, best, next((width for width in _WIDTHS if width < cliff), 0.25))

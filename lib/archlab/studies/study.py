@@ -265,8 +265,8 @@ class Study:
         still_open = self.table[self.table.verdict == "inconclusive"].dropna(subset="difference")
         if self.request.seeds or self.split == "test" or not (still_open.seeds < LOOKS[-1]).any():
             return ""
-        had = f"{self.request.minutes:g}"
-        return f"To add to these runs, ask again with more minutes than the {had} that each variant had."
+        more = next(size for size in LOOKS if size >= min(2 * still_open.seeds.min(), LOOKS[-1]))
+        return f"To add to these runs, ask again with a larger budget, such as runs={more}."
 
     @property
     def sample(self) -> str:
@@ -299,8 +299,12 @@ class Study:
     @property
     def method(self) -> str:
         """How the differences were found, for a caption."""
-        if self.result.rule.seeds:
+        if self.result.rule.only_pairs:
             return "paired by seed; p is Holm-corrected"
+        if self.result.rule.seeds:
+            return (
+                "paired by seed; intervals and p allow for the protocol's noise and the number of comparisons"
+            )
         rates = "at fixed learning rates" if self.tuning.empty else "each at its best learning rate"
         luck = "the seeds" if self.tuning.empty else "the seeds, the tuning"
         return f"{rates}; intervals and p allow for {luck}, the number of comparisons and the stopping rule"
@@ -375,7 +379,7 @@ class Study:
         if self.split == "test" and fresh == self.seeds:
             return self
         winners = [Entrant(label, {}, job) for label, job in self.jobs.items()]
-        again = replace(self.request, entrants=winners, tune=False, seeds=fresh, minutes=None)
+        again = replace(self.request, entrants=winners, tune=False, seeds=fresh, budget={}, runs=0)
         again = replace(again, score_length=self.score_length)
         with sweeper(**where, split="test", audit=again.audit) as runner:
             runs, _ = engine.train(again, again.arms(), runner)

@@ -161,8 +161,7 @@ def sweep(
         raise ArchlabError("a sweep needs at least one run")
     variants = _variants(runs, settings_of_corpus(corpus) | settings)
     jobs = jobs_of(variants, corpus)
-    ruled = (job for job, variant in zip(jobs, variants, strict=True) if variant.protocol)
-    for message in filter(None, dict.fromkeys(job.repeated_text for job in ruled)):
+    for message in filter(None, dict.fromkeys(job.caveat for job in jobs)):
         warn(message)
     with sweeper(workers, cluster, progress, split, audit) as runner:
         table = runner.table(runner.settle(jobs), [job.variant for job in jobs])

@@ -24,13 +24,14 @@ def _signed(value: float) -> str:
     return f"{value:+z.3f}".replace("-", "−")
 
 
-def _verdict(row: Mapping[str, Any], control: str, margin: float, prefix: str = "") -> str:
+def _verdict(row: Mapping[str, Any], control: str, margin: float, diverged: bool, prefix: str = "") -> str:
     name, verdict = row["variant"], row[f"{prefix}verdict"]
     mean, low, high = (row[prefix + part] for part in ("difference", "ci_low", "ci_high"))
     if math.isnan(low) and verdict == "worse":
         return f"{name} is worse than {control}, since every run of it diverged"
     if math.isnan(low):
-        return f"{name} cannot be measured against {control}, since too many runs diverged"
+        why = "too many runs diverged" if diverged else "the runs vary by as much as the losses themselves"
+        return f"{name} cannot be measured against {control}, since {why}"
     if verdict in ("better", "worse"):
         mean, low, high = (mean, low, high) if verdict == "worse" else (-mean, -high, -low)
         return f"{name} is {verdict} than {control} by {mean:.3f} nats ({low:.3f} to {high:.3f})"
@@ -43,21 +44,26 @@ def _verdict(row: Mapping[str, Any], control: str, margin: float, prefix: str = 
 def verdicts(
     table: pd.DataFrame, control: str, twins: Mapping[str, str], margin: float, gains: Mapping[str, float]
 ) -> list[str]:
-    """A sentence or two for each row of a timed table: the ideas first, then any twins."""
+    """A sentence or two for each row of a timed table: the ideas first, then any twins.
+
+    Only the idea itself sets a variant apart from its twin, so that sentence comes first.
+    """
     step = (table.seconds / table.steps).set_axis(table.variant)
+    lost = dict(zip(table.variant, table.diverged > 0, strict=True))
     rows = table[table.variant != control].to_dict("records")
     sentences = []
     for row in sorted(rows, key=lambda row: row["variant"] in twins.values()):
-        name, words = row["variant"], _verdict(row, control, margin)
+        name, twin = row["variant"], twins.get(row["variant"], control)
+        words = _verdict(row, control, margin, lost[name] or lost[control])
         if row["diverged"] and not math.isnan(row["ci_low"]):
             words += f", though {row['diverged']} of its runs diverged"
         if name in gains:
             words += f", worth {gains[name]:.2f} times the tokens"
         if not math.isnan(ratio := step[name] / step[control]):
             words += f", at {ratio:.2f} times the step time"
+        if twin != control:
+            words = f"{_verdict(row, f'its twin {twin}', margin, lost[name] or lost[twin], 'twin_')}. {words}"
         sentences.append(f"{words}.")
-        if twins.get(name, control) != control:
-            sentences[-1] += f" {_verdict(row, f'its twin {twins[name]}', margin, 'twin_')}."
     return sentences
 
 

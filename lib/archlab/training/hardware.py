@@ -33,7 +33,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 @cache
-def _cpu() -> dict[str, Any]:
+def cpu_facts() -> dict[str, Any]:
     if hasattr(torch.cpu, "get_capabilities"):
         return dict(torch.cpu.get_capabilities())
     name = platform.processor()
@@ -48,21 +48,21 @@ def native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
-    has_instructions = bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+    has_instructions = bool(cpu_facts().get("avx512_bf16") or cpu_facts().get("amx_bf16"))
     return device.type == "cpu" and has_instructions and torch.backends.mkldnn.is_available()
 
 
 @cache
 def prefers_onednn() -> bool:
     """torch's default fp32 library, MKL, does not use AVX-512 on AMD processors; oneDNN does."""
-    amd = "AMD" in str(_cpu().get("cpu_name"))
-    return amd and bool(_cpu().get("avx512_f")) and torch.backends.mkldnn.is_available()
+    amd = "AMD" in str(cpu_facts().get("cpu_name"))
+    return amd and bool(cpu_facts().get("avx512_f")) and torch.backends.mkldnn.is_available()
 
 
 def describe_machine(device_name: str = "auto") -> dict[str, Any]:
     """This machine as plain data: recorded with a run, and asked of each worker of a cluster."""
     device = pick_device(device_name)
-    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu().get("cpu_name")
+    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_facts().get("cpu_name")
     return {
         "device": str(device),
         "processor": processor or platform.machine(),

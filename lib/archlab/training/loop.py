@@ -268,7 +268,7 @@ class Trainer:
         self._best, self.history = state.get("best", {}), history
 
     def _snapshots(self) -> Snapshots:
-        return Snapshots(dict(self.model.named_parameters()), self.device)
+        return Snapshots(dict(self.model.named_parameters()) | self.optimizers.parameters, self.device)
 
     def _attributes_of(self, hook: Hook) -> dict[str, Any]:
         take = self._snapshots().take

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from archlab.model.slots import parameters
 from archlab.training.config import TrainingConfig
 from archlab.training.hooks import Hook, hooks
-from archlab.training.roles import FOR_MUON, lr_scale, parameter_groups
+from archlab.training.roles import FOR_MUON, fused_qkv, lr_scale, parameter_groups
 
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 _WORTH_IT = 128  # columns
@@ -135,12 +135,42 @@ class _Closure:
         return self._loss if known else self._again()
 
 
+class _Pieces:
+    """A fused q, k and v, as three parameters that are views of it.
+
+    Muon and its kin treat a matrix as a whole, so three layers would otherwise train better than one.
+    """
+
+    def __init__(self, weight: Tensor, rows: list[int]) -> None:
+        self._weight, self._rows = weight, rows
+        self.parameters = [nn.Parameter(view) for view in weight.detach().split(rows)]
+
+    def _with_views(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        return zip(self.parameters, self._weight.detach().split(self._rows), strict=True)
+
+    def follow_model(self) -> None:
+        grads = [None] * 3 if self._weight.grad is None else self._weight.grad.split(self._rows)
+        for (piece, view), grad in zip(self._with_views(), grads, strict=True):
+            piece.data, piece.grad = view, grad
+
+    def update_model(self) -> None:
+        """An optimizer that assigns to `.data` has left the view behind."""
+        for piece, view in self._with_views():
+            if not piece.is_set_to(view):
+                piece.data = view.copy_(piece.detach())
+
+
 class Optimizers:
     """All of a model's optimizers, stepped and stored as one."""
 
     def __init__(self, model: nn.Module, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> None:
-        self._parameters = dict(model.named_parameters())
-        groups = parameter_groups(model, settings)
+        fused = {weight: _Pieces(weight, rows) for weight, rows in fused_qkv(model).items()}
+        self._fused, pieces = [*fused.values()], {weight: its.parameters for weight, its in fused.items()}
+        self.parameters: dict[str, nn.Parameter] = {}  # by name, as the optimizers know them
+        for name, weight in model.named_parameters():
+            names = [f"{name}:{letter}" for letter in "qkv"] if weight in pieces else [name]
+            self.parameters |= zip(names, pieces.get(weight, [weight]), strict=True)
+        groups = parameter_groups(model, settings, pieces)
         self.hook = next(iter(hooks("optimizer", settings, loaded, param_groups=groups)), None)
         self._parts = [self._checked(self.hook, settings)] if self.hook else _built_in(groups, settings)
         self._scales = [
@@ -166,9 +196,17 @@ class Optimizers:
 
     def _switch(self, mode: str) -> None:
         if self.hook:
-            with self.hook.blamed("fails", mode):
+            with self.hook.blamed("fails", mode), self._in_pieces():
                 for part in self._having(mode):
                     getattr(part, mode)()
+
+    @contextmanager
+    def _in_pieces(self) -> Iterator[None]:
+        for fused in self._fused:
+            fused.follow_model()
+        yield
+        for fused in self._fused:
+            fused.update_model()
 
     def finish(self) -> None:
         """Leave the weights that are to be scored. A schedule-free optimizer trains at others."""
@@ -180,7 +218,7 @@ class Optimizers:
         if not self._having("eval"):
             yield
             return
-        before = {weight: weight.detach().clone() for weight in self._parameters.values()}
+        before = {weight: weight.detach().clone() for weight in self.parameters.values()}
         self.finish()
         before = {weight: value for weight, value in before.items() if not torch.equal(weight, value)}
         try:
@@ -194,7 +232,7 @@ class Optimizers:
         if not isinstance(hook.own, torch.optim.Optimizer):
             raise hook.fault(f"should be a torch.optim.Optimizer, not a {type(hook.own).__name__},")
         held = {weight for group in hook.own.param_groups for weight in group["params"]}
-        if lost := [name for name, x in self._parameters.items() if x.requires_grad and x not in held]:
+        if lost := [name for name, x in self.parameters.items() if x.requires_grad and x not in held]:
             raise hook.fault(f"should take every parameter, and leaves out {lost[0]},")
         if not all("lr" in group for group in hook.own.param_groups):
             raise hook.fault("needs an `lr` in each of its param_groups, which the schedule sets,")
@@ -216,16 +254,27 @@ class Optimizers:
         """The gradients of `loss` are in place. `closure` works out both again."""
         for group, scale in zip(self._groups(), self._scales, strict=False):
             group["lr"] = lr * scale
-        if not self.hook:
-            for part in self._parts:
+        with self._in_pieces():
+            if self.hook:
+                self._users_step(self.hook, closure, loss)
+            for part in () if self.hook else self._parts:
                 part.step()
-            return
-        step = self.hook.own.step
-        with self.hook.blamed("fails", "step"):
+
+    def _users_step(self, hook: Hook, closure: Callable[[], Tensor], loss: Tensor) -> None:
+        def again() -> Tensor:
+            for fused in self._fused:
+                fused.update_model()
+            found = closure()
+            for fused in self._fused:
+                fused.follow_model()
+            return found
+
+        step = hook.own.step
+        with hook.blamed("fails", "step"):
             if not any(one.name == "closure" or one.default is one.empty for one in parameters(step)):
                 step()
                 return
-            lazy = _Closure(closure, loss, [*self._parameters.values()])
+            lazy = _Closure(again, loss, [*self.parameters.values()])
             try:
                 step(lazy)
             except (AssertionError, NotImplementedError, RuntimeError, ValueError):
@@ -240,7 +289,7 @@ class Optimizers:
         return {
             f"{name}/{moment}": value
             for part in self._parts
-            for name, parameter in self._parameters.items()
+            for name, parameter in self.parameters.items()
             for moment, value in part.state.get(parameter, {}).items()
             if value is not None
         }
@@ -251,7 +300,7 @@ class Optimizers:
         by_parameter: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, value in state.items():
             name, moment = key.split("/")
-            by_parameter[id(self._parameters[name])][moment] = value
+            by_parameter[id(self.parameters[name])][moment] = value
         for part in self._parts:
             owned = [id(parameter) for group in part.param_groups for parameter in group["params"]]
             saved = {index: by_parameter[key] for index, key in enumerate(owned) if key in by_parameter}

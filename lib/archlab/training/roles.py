@@ -1,7 +1,7 @@
 """Each parameter's role, which decides its optimizer, its learning rate and its weight decay."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -117,12 +117,34 @@ def _undecayed(model: nn.Module) -> Iterator[Tensor]:
                 yield weight
 
 
-def parameter_groups(model: nn.Module, settings: TrainingConfig) -> list[dict[str, Any]]:
-    """The groups that every optimizer is given: one for each role, and another for its undecayed weights."""
-    undecayed, groups = set(_undecayed(model)), defaultdict(list)
+def fused_qkv(model: nn.Module) -> dict[Tensor, list[int]]:
+    """Each matrix that holds q, k and v together, and how many of its rows each of them has."""
+    found: dict[Tensor, list[int]] = {}
+    hidden = set(by_role(model)["matrix"])
+    for holder in model.modules():
+        own = matrices([("", holder), *holder.named_children()])
+        shapes = {weight.shape for weight in own.values()}
+        for name, weight in own.items():
+            rows, width = weight.shape[0], weight.shape[-1]
+            # A feed-forward may be three times as wide too, but it has a layer that leads back.
+            tripled = name and rows == 3 * width and (width, rows) not in shapes
+            named = "qkv" in name.lower() or isinstance(holder, nn.MultiheadAttention)
+            if weight in hidden and (tripled or named) and rows > width and (rows - width) % 2 == 0:
+                found[weight] = [width, *[(rows - width) // 2] * 2]
+    return found
+
+
+def parameter_groups(
+    model: nn.Module, settings: TrainingConfig, pieces: Mapping[Tensor, Sequence[nn.Parameter]] = {}
+) -> list[dict[str, Any]]:
+    """The groups that every optimizer is given: one for each role, and another for its undecayed weights.
+
+    A weight that has `pieces` is replaced by them.
+    """
+    undecayed, groups = set(_undecayed(model)), defaultdict[tuple[str, bool], list[nn.Parameter]](list)
     for role, weights in by_role(model).items():
         for weight in weights:
-            groups[role, role != "vector" and weight not in undecayed].append(weight)
+            groups[role, role != "vector" and weight not in undecayed] += pieces.get(weight, [weight])
     return [
         {"params": weights, "role": role, "lr": settings.lr * lr_scale(role, settings)}
         | {"decays": decays, "weight_decay": settings.weight_decay if decays else 0.0}

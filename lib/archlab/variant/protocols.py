@@ -1,22 +1,45 @@
-"""The protocols: named sizes whose verdicts are checked against known results. They never change."""
+"""The protocols: named sizes whose verdicts are checked against known results."""
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from archlab.errors import unknown
 from archlab.training.config import TrainingConfig
+
+_FEWEST_STEPS = 50  # to which a small corpus shortens a run
+
+
+class Belief(NamedTuple):
+    """What is expected of a study's runs before any is trained. The defaults say next to nothing."""
+
+    noise: float = 0.01  # the standard deviation of one run's loss, in nats
+    runs: float = 1.0  # how many runs that figure counts as
+    shared: float | None = None  # the share of the variance that all variants have in common under one seed
+    bend: float = 0.02  # the loss that is lost at twice or half the best rate
+    bend_spread: float = 1.0  # how far off that may be, in its logarithm
+    rate_spread: float = 1.0  # how many doublings the best rate may be from the usual one
+
+    @property
+    def measured(self) -> bool:
+        return self != Belief()
 
 
 @dataclass(frozen=True)
 class Protocol:
     name: str
     corpus: str  # unless the user gives one
-    minutes: float  # that a study may spend on each variant
+    runs: int  # that a study may spend on each variant
     rate: float  # times each recipe's own learning rate. Narrower models and shorter runs want higher ones
     settings: Mapping[str, Any]
+    belief: Belief = field(default_factory=Belief)  # which holds for its own size and corpus alone
+
+    def steps_for(self, tokens: int) -> int:
+        """Its steps, or as many as read so many training tokens once, if that is fewer."""
+        fitting = tokens // (self.settings["batch_size"] * self.settings["max_seq_len"])
+        return int(min(self.settings["steps"], max(fitting, _FEWEST_STEPS)))
 
     def under(self, own: dict[str, Any], whole_model: bool, keep_rate: bool) -> dict[str, Any]:
         """The protocol's settings, with a variant's `own` laid over them."""
@@ -45,10 +68,13 @@ _GPU = _BOTH | {"vocab_size": 8192, "d_model": 384, "n_layers": 8, "n_heads": 8,
 # docs/protocols.md gives the reason for each choice.
 _SCREEN = _LAPTOP | {"batch_size": 16, "steps": 320, "score_tokens": 32768}
 _STANDARD = _LAPTOP | {"batch_size": 24, "steps": 1200, "score_tokens": 131072}
+USUAL_PROTOCOL = "standard"  # of a study
 PROTOCOLS = {
-    "screen": Protocol("screen", "wikitext-2", 2, 1.5, _SCREEN),
-    "standard": Protocol("standard", "wikitext-2", 15, 1.25, _STANDARD),
-    "gpu": Protocol("gpu", "wikitext-103", 60, 0.5, _GPU | {"batch_size": 32, "steps": 7000}),
+    "screen": Protocol("screen", "wikitext-2", 8, 1.5, _SCREEN, Belief(0.011, 10, 0.85, 0.012, 0.4, 0.4)),
+    "standard": Protocol(
+        "standard", "wikitext-2", 8, 1.25, _STANDARD, Belief(0.0041, 10, 0.0, 0.017, 0.4, 0.4)
+    ),
+    "gpu": Protocol("gpu", "wikitext-103", 6, 0.5, _GPU | {"batch_size": 32, "steps": 7000}),
 }
 
 

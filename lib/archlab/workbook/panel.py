@@ -21,16 +21,10 @@ from archlab.studies.compare import compare, time_to_compare
 from archlab.studies.live import LIVE, LiveRuns, StoppedError
 from archlab.studies.study import Study
 from archlab.variant import registry
-from archlab.variant.protocols import PROTOCOLS, find_protocol
+from archlab.variant.protocols import PROTOCOLS, USUAL_PROTOCOL, find_protocol
 from archlab.workbook.widgets import button, in_background, row
 
-_NUMBERS = {
-    "steps": "steps",
-    "d_model": "width",
-    "n_layers": "layers",
-    "seeds": "seeds",
-    "minutes": "minutes",
-}
+_NUMBERS = {"steps": "steps", "d_model": "width", "n_layers": "layers", "seeds": "seeds", "runs": "runs"}
 _REDRAW_SECONDS = 2.0
 _WIDE = {"style": {"description_width": "5em"}}
 
@@ -47,7 +41,7 @@ class Panel:
         self._list_variants()
         self.variants.value = [*variants]
         self.corpus = w.Combobox(str(corpus or ""), description="corpus", continuous_update=False, **_WIDE)
-        self.corpus.options = ["embedded", *catalogue.CATALOGUE]
+        self.corpus.options = catalogue.names()
         self.corpus.placeholder = "a name or a path (optional)"
         # A menu whose value is None shows no text, so "" stands for no protocol.
         choices = [*((name, name) for name in PROTOCOLS), ("none: the default size", "")]
@@ -93,14 +87,14 @@ class Panel:
     def arguments(self) -> tuple[list[str], dict[str, Any]]:
         """Those of `compare`, as the controls now stand."""
         keywords = self._settings | {"corpus": self.corpus.value.strip() or None}
-        keywords["protocol"] = self.protocol.value or None
         for name, box in self.numbers.items():
             if not re.fullmatch(r"\d{0,18}", text := box.value.strip()):
                 raise ArchlabError(f"{box.description} should be a whole number or blank, not {brief(text)}")
             if text:
                 keywords[name] = int(text)
         names = list(dict.fromkeys(["baseline", *self.variants.value]))
-        return names, {name: value for name, value in keywords.items() if value is not None}
+        keywords = {name: value for name, value in keywords.items() if value is not None}
+        return names, {"protocol": self.protocol.value or None} | keywords
 
     def _describe(self, *_: Any) -> None:
         """Show the call that Run would make, and how long it should take."""
@@ -201,7 +195,7 @@ class Panel:
 def panel(
     variants: Sequence[str] | str | None = None,
     corpus: Any = None,
-    protocol: str | None = "screen",
+    protocol: str | None = USUAL_PROTOCOL,
     **settings: Any,
 ) -> Panel:
     """Controls that run a study against `baseline`. The arguments are where they start.

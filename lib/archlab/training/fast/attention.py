@@ -1,4 +1,4 @@
-"""Attention where torch's fused kernel will not do: in bf16 on the CPU, and with dropout on MPS."""
+"""Attention where torch's fused kernel will not do: on the CPU, and with dropout on MPS."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,8 +6,47 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from archlab.training.fast import compiled
+from archlab.training.fast.compiled import Heads
+from archlab.training.fast.shortcut import Shortcut
 
 _LONGEST = 256  # written-out scores take T² memory, so longer inputs go to the fused fp32 kernel
+_LONGEST_COMPILED = 128  # of a sequence or a head, which then stay in the first cache
+
+
+class _Attention(Shortcut):
+    """In fp32, with no mask but the causal one. q, k and v are all [B, H, T, Dh]."""
+
+    @staticmethod
+    def plain(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH):  # the only one with a second derivative
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+
+    @staticmethod
+    def value(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
+        out, patterns = _laid_out_as(q), q.new_empty(*q.shape[:3], q.shape[2])
+        compiled.call("attention", *q.shape, causal, scale, *map(Heads, (q, k, v, out, patterns)))
+        return out, patterns
+
+    @staticmethod
+    def gradients(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+        q, k, v, causal, scale, patterns = saved
+        found = _laid_out_as(q), _laid_out_as(k), _laid_out_as(v)
+        tensors = map(Heads, (q, k, v, grad, patterns, *found))
+        compiled.call("attention_gradients", *q.shape, causal, scale, *tensors)
+        return found
+
+
+def _laid_out_as(x: Tensor) -> Tensor:
+    """As torch's kernel lays its result out, on which a later `.view` may count."""
+    return like if (like := torch.empty_like(x)).stride(-1) == 1 else x.new_empty(x.shape)
+
+
+def _suits_the_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    shaped = q.ndim == 4 and q.shape == k.shape == v.shape and q.shape[2] % compiled.LANES == 0
+    return shaped and max(q.shape[2:]) <= _LONGEST_COMPILED and compiled.suit(q, k, v)
 
 
 @lru_cache(maxsize=8)
@@ -38,6 +77,10 @@ def attention(
     scale: float | None = None,
     **rest: Any,
 ) -> Tensor | None:
+    plain = attn_mask is None and not dropout_p and not torch.is_autocast_enabled("cpu")
+    if plain and _suits_the_kernel(query, key, value):
+        scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+        return _Attention.apply(query, key, value, bool(is_causal), scale)
     in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
     if not (query.is_cpu and in_bf16) or query.dtype == torch.float64:
         return None

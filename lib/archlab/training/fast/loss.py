@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archlab.training.config import IGNORED
+from archlab.training.fast import compiled
 from archlab.training.fast.linear import product, transposed_product
 from archlab.training.fast.shortcut import Shortcut
 
@@ -21,6 +22,13 @@ def _rows(x: Tensor, size: int, dtype: torch.dtype) -> int:
     """In a chunk."""
     fitting = _CPU_CHUNK_BYTES // (size * dtype.itemsize) // _ALIGN * _ALIGN
     return max(fitting, _ALIGN) if x.is_cpu else _GPU_ROWS
+
+
+def _softmax_in_place(x: Tensor) -> None:
+    if compiled.suit(x) and x.is_contiguous() and len(x) % compiled.LANES == 0:
+        compiled.call("softmax", *x.shape, x)
+    else:
+        torch.softmax(x, -1, out=x)
 
 
 def _summed(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -49,7 +57,7 @@ class _ChunkedLoss(Shortcut):
         for span in (slice(start, start + rows) for start in range(0, len(x), rows)):
             odds = product(low_x[span], padded)
             odds[:, size:] = -torch.inf
-            torch.softmax(odds, -1, out=odds)
+            _softmax_in_place(odds)
             right[span] = odds.gather(1, classes[span])
             odds.scatter_(1, classes[span], (right[span] - 1).to(dtype))
             to_x[span] = product(odds, padded.T)
