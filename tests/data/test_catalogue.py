@@ -1,5 +1,7 @@
 import hashlib
+import inspect
 import io
+import textwrap
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -108,3 +110,19 @@ def test_the_embedded_corpus_needs_no_files_and_repeats_no_paragraph():
     held_out = [part for part in corpus.decode(corpus.valid).split("\n\n") if len(part) > 200]
     assert len(train) > 200_000 and not data_dir().exists()
     assert held_out and not any(f"\n\n{part}\n\n" in train for part in held_out)
+
+
+def test_the_python_corpus_is_the_standard_library_and_needs_no_download():
+    corpus = archlab.load_corpus("python", tokenizer="byte")
+    text = (
+        corpus.decode(corpus.train) + corpus.decode(corpus.ids("valid")) + corpus.decode(corpus.ids("test"))
+    )
+    assert inspect.getsource(textwrap.dedent) in text and "class TestCase" in text
+    assert "import torch" not in text
+    assert len(corpus.train) > 6_000_000  # bytes, of which a run of standard reads about so many
+
+
+def test_a_corpus_that_cannot_be_fetched_offers_the_python_one(server):
+    server.reply = 404, 0, b""
+    with pytest.raises(archlab.ArchlabError, match='pass corpus="python"'):
+        archlab.load_corpus("toy")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -18,7 +19,7 @@ from null_ideas import FeedForward
 SHRUNK = {"d_model": 16, "n_layers": 1, "steps": 8, "batch_size": 4, "max_seq_len": 16, "vocab_size": 300}
 SHRUNK |= {"score_tokens": 64, "precision": "fp32"}
 QUIET = {"protocol": "screen", "workers": 1, "audit": False, "progress": False} | SHRUNK
-FIRST_LOOK = QUIET | {"minutes": 0.01}
+FIRST_LOOK = QUIET | {"runs": 3}
 
 
 class Bigram(nn.Module):
@@ -66,8 +67,8 @@ def test_with_no_corpus_a_protocol_asks_for_its_own(monkeypatch):
 
 @pytest.mark.usefixtures("shared_store")
 def test_train_sweep_and_compare_share_their_runs(text):
-    run = archlab.train("baseline", text, protocol="screen", seed=2, **SHRUNK)
-    assert archlab.sweep([{"seed": 2}], text, protocol="screen", workers=1, **SHRUNK).run_id[0] == run.id
+    run = archlab.train("baseline", text, protocol="screen", seed=3, **SHRUNK)
+    assert archlab.sweep([{"seed": 3}], text, protocol="screen", workers=1, **SHRUNK).run_id[0] == run.id
     assert run.id in set(archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK).runs.run_id)
     assert run.evaluate()["tokens"] == 64
 
@@ -86,10 +87,10 @@ def test_a_corpus_that_a_run_would_read_again_gets_a_warning_and_a_caveat(text):
 @pytest.mark.usefixtures("no_pictures")
 def test_a_second_study_trains_only_its_own_variant_and_says_so_first(text, capsys, tmp_path):
     first = archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK | {"progress": True})
-    assert "(8 of baseline, 4 of known-gelu)" in capsys.readouterr().err
+    assert "(6 of baseline, 3 of known-gelu)" in capsys.readouterr().err
     before = set(archlab.list_runs().id)
     second = archlab.compare(["baseline", "known-elu"], text, **FIRST_LOOK | {"progress": True})
-    assert "for the first runs (4 of known-elu)" in capsys.readouterr().err
+    assert "for the first runs (3 of known-elu)" in capsys.readouterr().err
     assert set(archlab.list_runs().id) - before == set(second.runs.query("variant != 'baseline'").run_id)
     again = archlab.compare(["baseline", "known-gelu"], text, **FIRST_LOOK | {"progress": True})
     assert "Expect" not in capsys.readouterr().err
@@ -107,12 +108,89 @@ def test_a_second_study_trains_only_its_own_variant_and_says_so_first(text, caps
     assert "screen protocol" in report and "best learning rate" in report and "Record:" in report
 
 
-def test_more_minutes_add_runs_to_those_there_are(text):
-    few = archlab.compare(["baseline", "known-gelu"], text, margin=0, **FIRST_LOOK)
-    spent = 1.1 * few.runs.query("variant != 'baseline'").train_seconds.sum() / 60
-    more = archlab.compare(["baseline", "known-gelu"], text, margin=0, **QUIET, minutes=0.3 + 2.6 * spent)
-    assert set(few.runs.run_id) < set(more.runs.run_id) and more.table.seeds[1] <= 24
-    assert few.table.verdict[1] == "inconclusive" and "more minutes than the 0.01 that" in repr(few)
+@pytest.mark.usefixtures("shared_store")
+def test_a_larger_budget_adds_runs_to_those_there_are_in_any_unit(text):
+    def study(**budget):
+        return archlab.compare(["baseline", "twin"], text, margin=0, tune=False, **QUIET, **budget)
+
+    archlab.register("twin")  # no number of runs can settle it
+    few, more = study(runs=3), study(runs=5)
+    assert set(few.runs.run_id) < set(more.runs.run_id) and list(more.table.seeds) == [5, 5]
+    assert few.table.verdict[1] == "inconclusive" and "such as runs=6" in repr(few)
+    each = 3 * more.table.flops_per_token[0] * 8 * 4 * 16
+    assert study(flops=5.5 * each).table.seeds[1] == 5
+    assert study(minutes=1e-3).table.seeds[1] == 3
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_minutes_become_runs_once_whatever_the_machine_does_later(text, monkeypatch, tmp_path):
+    def study(minutes_a_run):
+        monkeypatch.setattr("archlab.studies.request.Request.minutes_for", lambda *_: minutes_a_run)
+        return archlab.compare({"a": {}, "b": {}}, text, margin=0, tune=False, minutes=10, **QUIET)
+
+    first, again = study(2.0), study(0.1)
+    assert again.id == first.id and again.table.seeds[1] == first.table.seeds[1] == 4
+    script = archlab.load_study(first.id).export(tmp_path / "paper").with_name("repeat.py").read_text("utf-8")
+    assert "runs=4" in script and "minutes=" not in script
+
+
+def test_a_study_has_the_standard_protocol_unless_it_is_given_none(text):
+    size = {name: x for name, x in QUIET.items() if name not in ("protocol", "vocab_size")}
+    usual = archlab.compare(["baseline", "known-gelu"], text, 2, tune=False, **size)
+    assert usual.protocol == "standard" and usual.settings["baseline"]["tokenizer"] == "bpe"
+    assert "differs from those runs in its d_model" in usual.record
+    plain = archlab.compare(["baseline", "known-gelu"], text, 2, tune=False, protocol=None, **size)
+    assert plain.protocol is None and plain.settings["baseline"]["tokenizer"] == "char"
+
+
+def test_measured_noise_is_believed_only_at_the_protocols_own_size_and_corpus(text):
+    def belief(corpus="wikitext-2", length=None, **changes):
+        control = SimpleNamespace(settings=resolve("baseline", {"protocol": "standard"} | changes))
+        return record.belief_for("standard", control, corpus, length)
+
+    assert belief() == belief(lr=0.1) == PROTOCOLS["standard"].belief and belief().measured
+    assert not any(x.measured for x in (belief("notes.txt"), belief(steps=600), belief(length=128)))
+
+
+def test_a_small_corpus_gets_as_many_steps_as_read_it_once_and_is_told_so(text):
+    text.write_text(prose(3000), "utf-8")
+    size = {"d_model": 8, "n_layers": 1, "tokenizer": "char", "score_tokens": 64}
+    with pytest.warns(ArchlabWarning, match="steps in place of 320"):
+        run = archlab.train("baseline", text, protocol="screen", **size)
+    held = len(archlab.load_corpus(text).train)
+    assert 50 < run.step == held // (16 * 64) < 320
+    with pytest.warns(ArchlabWarning, match="reads no text twice"):
+        study = archlab.compare(
+            ["baseline", "known-gelu"],
+            text,
+            runs=1,
+            tune=False,
+            protocol="screen",
+            workers=1,
+            audit=False,
+            **size,
+        )
+    assert run.id in set(study.runs.run_id) and f"takes {run.step} steps" in study.caveats[0]
+
+
+class Smeared(FeedForward):
+    def forward(self, x):
+        return self.net(x + 0.5 * nn.functional.pad(x, (0, 0, 2, -2)))
+
+
+class Averaged(FeedForward):
+    def forward(self, x):
+        return self.net(x.cumsum(1) / 8)
+
+
+@pytest.mark.filterwarnings("ignore::archlab.ArchlabWarning")
+@pytest.mark.usefixtures("shared_store")
+def test_only_an_idea_that_mixes_neighbours_is_told_that_the_protocol_does_so_too(text):
+    parts = {"near": Smeared, "far": Averaged, "none": FeedForward}
+    specs = {"baseline": {}} | {name: {"feed_forward": part} for name, part in parts.items()}
+    study = archlab.compare(specs, text, runs=1, tune=False, **QUIET)
+    (caveat,) = (x for x in study.caveats if "embed_previous" in x)
+    assert caveat.startswith("Caveat on near: it mixes each token with the 2 before it")
 
 
 @pytest.mark.usefixtures("shared_store")
@@ -134,22 +212,25 @@ def test_every_point_of_a_grid_gets_the_same_rates_and_widens_the_interval(text)
     archlab.register("dropped", activation="gelu")
     specs = {"baseline": {}, "dropped": {}}
     study = archlab.compare(specs, text, grid={"dropout": [0.0, 0.9]}, **FIRST_LOOK | {"steps": 2})
-    rates = study.tuning.groupby(["variant", "options"]).lr.apply(lambda x: tuple(x[:4]))
+    rates = study.tuning.groupby(["variant", "options"]).lr.apply(lambda x: tuple(x[:3]))
     assert len(rates) == 4 and rates.nunique() == 1 and study.tuning.chosen.sum() == 2
-    assert study.table.p_holm[1] == pytest.approx(min(1, 4 / 0.3 * study.table.p_value[1]))
+    assert study.table.p_holm[1] == pytest.approx(
+        min(1, 4 / study.result.rule.share(study.table.seeds.min()) * study.table.p_value[1])
+    )
 
 
 def test_a_whole_model_is_scouted_and_its_rival_goes_without_the_lookback(text):
     study = archlab.compare({"baseline": {}, "bigram": {"model": Bigram}}, text, 2, **QUIET)
     assert study.settings["baseline"]["embed_previous"] == 0
+    assert "no variant here has it" in study.caveats[0]
     assert study.runs.query("variant == 'bigram'").lr.min() > 4 * study.tuning.lr.iloc[2]
 
 
 @pytest.mark.usefixtures("shared_store")
 def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
     plain = {name: x for name, x in QUIET.items() if name not in ("protocol", "vocab_size")}
-    study = archlab.compare(["baseline", "classic"], text, minutes=0.01, tune=False, **plain)
-    assert "4 to 8 runs of each" in study.scope
+    study = archlab.compare(["baseline", "classic"], text, minutes=0.01, tune=False, protocol=None, **plain)
+    assert "3 runs of each" in study.scope
     rungs = {name: x for name, x in QUIET.items() if name != "steps"}
     ladder = archlab.compare(["baseline", "classic"], text, 2, ladder={"steps": [2, 4]}, tune=False, **rungs)
     assert len(ladder.runs) == 8 and ladder.first.settings["classic"]["tokenizer"] == "bpe"
@@ -161,6 +242,10 @@ def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
         ({"protocol": "standrad"}, "did you mean 'standard'"),
         ({"protocol": 3}, "unknown protocol"),
         ({"minutes": 0}, "minutes"),
+        ({"runs": 2.5}, "runs"),
+        ({"runs": 10**9}, "runs"),
+        ({"flops": math.inf}, "flops"),
+        ({"runs": 4, "flops": 1e12}, "one unit"),
         ({"minutes": 5, "seeds": 5}, "cannot go with seeds"),
         ({"minutes": 5, "ladder": {"n_heads": [2, 4]}}, "cannot go with a ladder"),
         ({"variants": {"a": {}, "b": {"protocol": "gpu"}}}, "protocol of its own"),

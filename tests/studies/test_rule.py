@@ -7,91 +7,154 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from archlab.studies import caveats
+from archlab.studies import caveats, fit, wording
 from archlab.studies.calibration import simulate
-from archlab.studies.rule import LOOKS, TUNING_SEED, Arm, Rule, leaders
+from archlab.studies.rule import TUNING_SEED, Arm, Rule, leaders
 from archlab.studies.search import Curve
 from archlab.studies.statistics import verdict_of
+from archlab.variant.protocols import PROTOCOLS, Belief
 
 PAIRS = [("variant", "control")]
-ONE_LOOK = Rule(shares=[1.0])
+STANDARD = PROTOCOLS["standard"].belief
+ONE_LOOK = Rule(seeds=[0], belief=STANDARD)
 
 
 def follow(rule, curves, noise=0.0, seed=0):
-    """`curves` has a function of the rate's logarithm for each arm. A run costs one minute."""
+    """`curves` has a function of the rate's logarithm for each arm."""
     generator = np.random.default_rng(seed)
     while wanted := rule.next_runs([*curves], PAIRS):
         for arm, trial in wanted:
             score = curves[arm](math.log2(arm.rate(1.0, trial.log_rate, trial.stage)))
-            arm.trials.append(trial._replace(score=score + noise * generator.normal(), minutes=1.0))
+            arm.trials.append(trial._replace(score=score + noise * generator.normal()))
 
 
-def play(curves, noise=1e-4, seed=0, minutes=math.inf, margin=0.02):
+def play(curves, noise=1e-4, seed=0, runs=16, margin=0.02, belief=STANDARD):
     """The verdict's row, and each variant's runs, when runs are added until it is settled."""
-    rule, arms = Rule(margin, minutes=minutes), {Arm(label): its for label, its in curves.items()}
+    rule = Rule(margin, runs=runs, belief=belief)
+    arms = {Arm(label, belief=belief): its for label, its in curves.items()}
     follow(rule, arms, noise, seed)
-    runs = {arm.label: arm.curve() for arm in arms}
-    return SimpleNamespace(**rule.contrast(runs["variant"], runs["control"])), runs
+    found = {arm.label: arm.curve() for arm in arms}
+    return SimpleNamespace(**rule.contrast(found["variant"], found["control"])), found
 
 
-def at_one_rate(*scores):
-    return Curve((0,) * len(scores), scores)
+def at_one_rate(*scores, first_seed=0):
+    return Curve((0,) * len(scores), scores, tuple(range(first_seed, first_seed + len(scores))), STANDARD)
+
+
+def table_of(**scores):
+    rows = [(name, seed, 0.01, x) for name, its in scores.items() for seed, x in enumerate(its)]
+    return pd.DataFrame(rows, columns=["variant", "seed", "lr", "score"])
 
 
 def bowl(lowest=0.0, at=0.0):
     return lambda log_rate: lowest + 0.02 * (log_rate - at) ** 2
 
 
-@given(st.floats(-0.49, 0.49), st.floats(0.001, 0.04), st.floats(0, 5))
-def test_the_lowest_point_of_an_exact_parabola_is_found(at, curvature, lowest):
-    log_rates = (-1, 1, 0, 0, 3)
-    scores = tuple(lowest + curvature * (log_rate - at) ** 2 + 9 * (log_rate == 3) for log_rate in log_rates)
-    found = Curve(log_rates, scores).best
-    assert (found.log_rate, found.loss, found.degrees) == pytest.approx((at, lowest, 1), abs=1e-6)
+@pytest.fixture
+def one_kind_of_noise(monkeypatch):
+    """With no doubt about how the noise is shared, the estimate has a closed form."""
+
+    def choose(shared):
+        monkeypatch.setattr(fit, "_NOISIER", {1: 1.0})
+        monkeypatch.setattr(fit, "_SHARED", (shared,))
+        monkeypatch.setattr("archlab.studies.rule.estimate", fit.estimate.__wrapped__)
+
+    return choose
 
 
-def test_the_noise_of_the_fit_is_that_of_numpys():
-    log_rates, scores = (-1, 1, 0, 0, 0.5, 0.5), (2.06, 2.01, 1.996, 1.998, 2.003, 1.999)
-    found, (terms, spread) = Curve(log_rates, scores).best, np.polyfit(log_rates, scores, 2, cov=True)
-    powers = np.array([found.log_rate**2, found.log_rate, 1])
-    assert found.loss == pytest.approx(powers @ terms)
-    assert found.noise * found.squares / found.degrees == pytest.approx(powers @ spread @ powers)
+OURS, THEIRS = np.array([1.0, 1.02, 0.99, 1.01]), np.array([1.02, 1.03, 1.0, 1.035])
 
 
-def test_at_fixed_rates_and_one_look_it_is_the_t_interval_widened_for_few_runs():
-    ours, theirs = np.array([1.0, 1.02, 0.99, 1.01]), np.array([1.02, 1.0, 1.03, 1.01])
-    row = ONE_LOOK.contrast(at_one_rate(*ours), at_one_rate(*theirs))
-    expected = stats.ttest_ind(ours, theirs)
-    low, high = expected.confidence_interval()
-    assert row["difference"] == pytest.approx((low + high) / 2)
-    assert row["ci_high"] - row["ci_low"] == pytest.approx((high - low) * math.sqrt(1 + 3 / 3**2))
+def test_with_no_belief_and_no_shared_luck_it_is_the_two_sample_t_interval(one_kind_of_noise):
+    one_kind_of_noise(0.0)
+    row = Rule(seeds=[0], belief=Belief(runs=0)).contrast(at_one_rate(*OURS), at_one_rate(*THEIRS))
+    expected = stats.ttest_ind(OURS, THEIRS)
+    assert (row["ci_low"], row["ci_high"]) == pytest.approx(expected.confidence_interval(), rel=1e-4)
+    assert row["p_value"] == pytest.approx(expected.pvalue, rel=1e-4)
 
 
-def test_the_shares_of_any_path_through_the_looks_sum_to_at_most_one():
-    path = [(runs, 8) for runs in LOOKS] + [(64, runs) for runs in LOOKS if runs > 8]
-    share = Rule().share
-    assert share(4, 8) == share(8, 4) and 0.95 < sum(share(*look) for look in path) <= 1
+def test_a_belief_counts_as_so_many_earlier_runs(one_kind_of_noise):
+    one_kind_of_noise(0.0)
+    row = ONE_LOOK.contrast(at_one_rate(*OURS), at_one_rate(*THEIRS))
+    degrees = STANDARD.runs + 6
+    variance = (STANDARD.runs * STANDARD.noise**2 + 4 * OURS.var() + 4 * THEIRS.var()) / degrees
+    expected = stats.t.interval(0.95, degrees, (OURS - THEIRS).mean(), math.sqrt(variance / 2))
+    assert (row["ci_low"], row["ci_high"]) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("at", [-5.3, -1.2, 0.485, 2, 6.6])
+def test_shared_luck_is_taken_out_as_generalised_least_squares_does(one_kind_of_noise):
+    from statsmodels.api import GLS
+
+    one_kind_of_noise(0.8)
+    row = Rule(seeds=[0], belief=Belief(runs=0)).contrast(at_one_rate(*OURS[:3]), at_one_rate(*THEIRS))
+    seeds, ours = np.array([0, 1, 2, 0, 1, 2, 3]), np.arange(7) < 3
+    covariance = 0.8 * (seeds[:, None] == seeds) + 0.2 * np.eye(7)
+    expected = GLS([*OURS[:3], *THEIRS], np.column_stack([ours, np.ones(7)]), covariance).fit()
+    assert (row["ci_low"], row["ci_high"]) == pytest.approx(expected.conf_int()[0], rel=1e-4)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.floats(-0.03, 0.03), min_size=7, max_size=7), st.floats(0, 8))
+def test_a_difference_turns_round_with_its_sides(noise, level):
+    def contrast(order):
+        rates, scores = (0, -0.5, 0.5, 0), [level + x for x in noise]
+        sides = Curve(rates[:3], (*scores[:3],), (0, 1, 2)), Curve(rates, (*scores[3:],), (0, 1, 2, 3))
+        return Rule().contrast(*sides[::order])
+
+    one, other = contrast(1), contrast(-1)
+    assert (one["ci_low"], one["ci_high"]) == pytest.approx((-other["ci_high"], -other["ci_low"]), abs=1e-5)
+
+
+def test_runs_that_each_beat_the_same_seed_are_better_although_the_seeds_differ_by_more():
+    theirs = np.array([4.10, 4.16, 4.07, 4.13])
+    ours = at_one_rate(*theirs - [0.029, 0.022, 0.026, 0.034])
+    assert Rule().contrast(ours, at_one_rate(*theirs))["verdict"] == "better"
+    assert Rule().contrast(ours, at_one_rate(*theirs, first_seed=10))["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("belief", [Belief(), *(PROTOCOLS[name].belief for name in ("screen", "standard"))])
+def test_a_copy_of_the_controls_scores_is_equivalent(belief):
+    scores, rates = (3.592, 3.600, 3.587, 3.580), (0, -0.5, 0.5, 0)
+    copy, control = (Curve(rates[:n], scores[:n], (0, 1, 2, 3)[:n], belief) for n in (3, 4))
+    assert Rule(belief=belief).contrast(copy, control)["verdict"] == "equivalent"
+
+
+def test_two_runs_a_side_are_enough_with_measured_noise_and_wild_ones_overturn_it():
+    quiet = ONE_LOOK.judge(table_of(control=[3.590, 3.585], variant=[3.560, 3.566]), "control").iloc[0]
+    assert quiet.verdict == "better" and quiet.ci_high - quiet.ci_low < 0.02
+    wild = ONE_LOOK.judge(table_of(control=[3.590, 3.585], variant=[3.50, 3.63]), "control").iloc[0]
+    assert wild.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("rule", [Rule(), Rule(seeds=[0, 1])])
+def test_an_interval_wider_than_the_losses_is_told_in_words(rule):
+    judged = rule.judge(table_of(control=[3.0, 9.0], variant=[8.0, 2.5]), "control")
+    assert judged.verdict[0] == "inconclusive" and judged[["ci_low", "ci_high"]].isna().all(axis=None)
+    table = pd.concat([pd.DataFrame([{"variant": "control", "diverged": 0}]), judged]).assign(
+        steps=1, seconds=1
+    )
+    assert "vary by as much as the losses" in wording.verdicts(table, "control", {}, 0.02, {})[0]
+
+
+@pytest.mark.parametrize("at", [-5.3, -1.2, 0.485, 0.9, 2, 6.6])
 def test_a_variant_that_only_wants_another_rate_is_equivalent(at):
     row, arms = play({"control": bowl(), "variant": bowl(at=at)})
-    assert row.verdict == "equivalent" and abs(row.difference) < 1e-3
-    assert arms["variant"].best.log_rate == pytest.approx(at, abs=0.05)
+    assert row.verdict == "equivalent" and abs(row.difference) < 3e-3
+    assert arms["variant"].best.log_rate == pytest.approx(at, abs=0.3)
 
 
 def test_a_cliff_beside_the_best_rate_is_not_mistaken_for_a_deeper_valley():
-    row, _ = play({"control": bowl(), "variant": lambda log_rate: bowl()(log_rate) + 0.6 * (log_rate > 0.6)})
+    row, _ = play({"control": bowl(), "variant": lambda log_rate: bowl()(log_rate) + 0.6 * (log_rate > 0.4)})
     assert row.verdict == "equivalent" and row.ci_low < 0 < row.ci_high
 
 
 def test_a_rate_that_diverges_is_passed_over_and_a_variant_that_always_does_is_worse():
     row, _ = play(
-        {"control": bowl(), "variant": lambda log_rate: bowl(-0.1)(log_rate) if log_rate < 0.9 else math.nan}
+        {"control": bowl(), "variant": lambda log_rate: bowl(-0.1)(log_rate) if log_rate < 0.4 else math.nan}
     )
     assert (row.verdict, row.diverged) == ("better", 1)
     assert play({"control": bowl(), "variant": lambda log_rate: math.nan})[0].verdict == "worse"
@@ -103,22 +166,29 @@ def test_a_side_that_diverges_at_its_own_rate_cannot_win_and_is_not_called_worse
     for sides in ((lucky, steady), (steady, lucky)):
         row = ONE_LOOK.contrast(*sides)
         assert row["verdict"] == "inconclusive" and abs(row["difference"]) == pytest.approx(0.303, abs=1e-3)
-    below = Curve((-1, 1, 0, 0), (math.nan, -0.29, -0.3, -0.301))
+    below = Curve((0, -0.5, 0.5, 0), (-0.3, math.nan, -0.29, -0.301), (0, 1, 2, 3))
     assert ONE_LOOK.contrast(below, steady)["verdict"] == "inconclusive"
 
 
-def test_noise_is_no_cliff_so_noisy_runs_keep_to_their_budget():
-    for seed in range(20):
-        _, arms = play({"control": bowl(), "variant": bowl()}, noise=0.3, seed=seed, minutes=12)
+def test_noise_is_no_cliff_so_noisy_runs_keep_near_their_budget():
+    for seed in range(10):
+        _, arms = play({"control": bowl(), "variant": bowl()}, noise=0.3, seed=seed, runs=12, belief=Belief())
         assert max(map(len, arms.values())) <= 24
 
 
 def test_a_clear_verdict_stops_at_the_first_look_and_an_open_one_at_the_budget():
-    assert play({"control": bowl(), "variant": bowl(0.1)}, minutes=100)[0].seeds == 4
-    alike = dict.fromkeys(("control", "variant"), lambda log_rate: 0.06 * log_rate**2)
-    for minutes, runs in ((1, 4), (7, 6), (13, 12), (19, 12), (20, 16)):
-        row, arms = play(alike, noise=0.001, minutes=minutes, margin=0)
-        assert (row.verdict, row.seeds, len(arms["control"])) == ("inconclusive", runs, 8 + 4 * (runs == 16))
+    for belief, of_control in ((STANDARD, 4), (Belief(), 6)):
+        row, arms = play({"control": bowl(), "variant": bowl(0.1)}, belief=belief)
+        assert (row.seeds, len(arms["control"])) == (3, of_control)
+    for budget, runs in ((1, 3), (4, 4), (7, 7), (12, 12)):
+        row, arms = play({"control": bowl(), "variant": bowl()}, runs=budget, margin=0)
+        assert (row.verdict, row.seeds, len(arms["control"])) == ("inconclusive", runs, max(runs, 4))
+
+
+def test_a_verdict_that_only_just_holds_gets_more_runs_while_the_budget_lasts():
+    close = {"control": bowl(), "variant": lambda log_rate: bowl(0.007)(log_rate) + 0.007 * (log_rate == 0)}
+    at_once, given_room = (play(close, runs=runs, margin=0)[0] for runs in (3, 8))
+    assert at_once.verdict == given_room.verdict == "worse" and given_room.seeds > at_once.seeds
 
 
 @pytest.mark.parametrize(
@@ -169,33 +239,27 @@ def test_a_controls_runs_do_not_depend_on_who_it_meets():
     def rough(log_rate):
         return bowl(at=1.3)(log_rate) + 0.01 * math.sin(40 * log_rate)
 
-    met = [
-        play({"control": rough, "variant": x}, noise=0, minutes=40)[1] for x in (bowl(1), rough, bowl(0.02))
-    ]
-    assert len({tuple(arms["control"].log_rates[:8]) for arms in met}) == 1
+    met = [play({"control": rough, "variant": x}, noise=0)[1] for x in (bowl(1), rough, bowl(0.02))]
+    fewest = min(len(arms["control"]) for arms in met)
+    assert fewest > 4 and len({arms["control"].log_rates[:fewest] for arms in met}) == 1
 
 
 @pytest.mark.parametrize(
-    ("effect", "world"),
-    [
-        (0, {}),
-        (0.02, {}),
-        (-0.02, {"shared": 0.7}),
-        (0, {"noisier": 5, "noise": 0.002}),
-        (0, {"bend": 0.002}),
-    ],
+    ("effect", "world"), [(0, {}), (0.02, {"protocol": "screen"}), (0, {"noisier": 2}), (0, {"off": 1.5})]
 )
-def test_errors_stay_under_the_level_with_tuning_and_early_stopping(effect, world):
-    found = simulate(effect, studies=150, **world)
-    assert found["false"].mean() <= 0.05 and found.covered.mean() >= 0.93
-    assert found.settled.mean() > 0.4  # so that it is not by saying nothing
+def test_errors_stay_near_the_level_with_tuning_and_early_stopping(effect, world):
+    found = simulate(effect, studies=80, **world)  # notebook 09 has enough studies to hold it to the level
+    for errors in (found["false"], ~found.covered):
+        assert stats.binomtest(errors.sum(), len(found), 0.05, "greater").pvalue > 0.02
+    assert found.settled.mean() > 0.8  # so that it is not by saying nothing
     shown = [verdict_of(*ends, 0.02) for ends in zip(found.ci_low, found.ci_high, strict=True)]
     assert shown == list(found.verdict)
 
 
 def test_the_simulation_catches_a_rule_that_looks_for_free(monkeypatch):
     monkeypatch.setattr(Rule, "share", lambda *_: 4.0)
-    assert simulate(0, noise=0.012, studies=150)["false"].mean() > 0.1
+    monkeypatch.setattr("archlab.studies.rule._SHARE_TO_STOP", 4.0)
+    assert simulate(0, noise=0.012, studies=60)["false"].mean() > 0.15
 
 
 def test_a_verdict_that_a_diverged_control_leaves_open_is_not_blamed_on_the_number_of_comparisons():

@@ -1,5 +1,10 @@
 """Each fast form against the stock operation that it stands in for, in value and in gradient."""
 
+import math
+import shutil
+import sys
+from functools import cache
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import archlab
-from archlab.training.fast import computing, linear, loss
+from archlab.training.fast import compiled, computing, linear, loss
+from archlab.training.hardware import threads
 from archlab.training.optimizers import Muon, orthogonalise
 from helpers import FAMILIES, TINY, shaken
 
@@ -47,12 +53,75 @@ def test_linear(rows, inner, outer, bias):
     assert_agrees(F.linear, tensors(rows, (2, rows, inner), (outer, inner), (outer,))[: 2 + bias], "fp32")
 
 
-@given(st.integers(1, 9), st.integers(2, 40))
-def test_rms_norm(rows, width):
-    inputs = tensors(rows, (2, rows, width), (width,))
-    assert_agrees(
-        lambda x, gain: F.rms_norm(x.transpose(0, 1), (width,), gain, 1e-5), inputs, "fp32", "_RmsNorm"
-    )
+VIEWS = {
+    "whole": lambda x: x,
+    "transposed": lambda x: x.transpose(0, 1),
+    "a slice": lambda x: x[1:, ..., ::2, :],
+    "repeated": lambda x: x[:1].expand_as(x),
+    "by columns": lambda x: x.mT.contiguous().mT,
+}
+has_a_compiler = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("cc"), reason="the kernels are built on Linux, with cc"
+)
+
+
+@has_a_compiler
+@given(st.lists(st.integers(2, 7), min_size=1, max_size=3), st.integers(1, 9), st.sampled_from([*VIEWS]))
+def test_rms_norm(rows, vectors, view):
+    inputs = tensors(vectors, (*rows, 8 * vectors), (8 * vectors,))
+    view = VIEWS[view if len(rows) > 1 else "whole"]
+    assert_agrees(lambda x, gain: F.rms_norm(view(x), gain.shape, gain, 1e-5), inputs, "fp32", "_RmsNorm")
+
+
+@has_a_compiler
+@given(st.integers(1, 16), st.integers(1, 9), st.booleans(), st.sampled_from([*VIEWS]), st.floats(0.01, 1))
+def test_compiled_attention(eighths, vectors, causal, view, scale):
+    def attention(*qkv):
+        return F.scaled_dot_product_attention(*map(VIEWS[view], qkv), is_causal=causal, scale=scale)
+
+    inputs = tensors(eighths, *[(3, 2, 8 * eighths * (1 + (view == "a slice")), 8 * vectors)] * 3)
+    assert_agrees(attention, inputs, "fp32", "_Attention")
+
+
+@pytest.mark.parametrize("later", [1e30, torch.inf, torch.nan])
+def test_no_later_key_reaches_an_earlier_query_and_a_bad_one_is_not_hidden(later):
+    q, k, v = (x.detach() for x in tensors(0, *[(1, 1, 24, 8)] * 3))
+    with computing(CPU):
+        before = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        for cut in range(1, 24):
+            after = F.scaled_dot_product_attention(
+                q, k.index_fill(2, torch.tensor(cut), later), v, is_causal=True
+            )
+            assert torch.equal(after[:, :, :cut], before[:, :, :cut])
+            assert math.isfinite(later) or after[:, :, cut:].isnan().all()
+
+
+@has_a_compiler
+def test_the_kernels_give_one_result_on_any_number_of_threads():
+    def gradients(count):
+        x, gain = tensors(0, (5, 3, 16, 8), (8,))
+        with threads(count), computing(CPU):
+            y = F.scaled_dot_product_attention(F.rms_norm(x, (8,), gain), x, x, is_causal=True)
+            return torch.autograd.grad(y.square().sum(), (x, gain))
+
+    assert all(map(torch.equal, gradients(1), gradients(2)))
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", '"unclosed'])
+def test_with_no_compiler_torchs_forms_serve(monkeypatch, tmp_path, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(compiled, "library", cache(compiled.library.__wrapped__))
+    assert_agrees(lambda x, gain: F.rms_norm(x, (8,), gain, 1e-5), tensors(0, (2, 8), (8,)), "fp32")
+    assert compiled.library() is None and not [*tmp_path.iterdir()]
+
+
+@has_a_compiler
+def test_the_kernels_are_built_once(monkeypatch, tmp_path):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    assert compiled.library.__wrapped__()
+    monkeypatch.delattr("subprocess.run")
+    assert compiled.library.__wrapped__() and len([*tmp_path.iterdir()]) == 1
 
 
 @pytest.mark.parametrize("length", [1, 7, 64, 300])

@@ -149,6 +149,7 @@ FORMS = {
     "linear": (F.linear, [(2, 3, 8), (5, 8), (5,)]),
     "norm": (lambda x, gain: F.rms_norm(x, (8,), gain), [(2, 3, 8), (8,)]),
     "attention": (partial(F.scaled_dot_product_attention, is_causal=True), [(1, 2, 5, 4)] * 3),
+    "short attention": (partial(F.scaled_dot_product_attention, is_causal=True), [(1, 2, 8, 8)] * 3),
     "loss": (lambda x, weight: linear_cross_entropy(x, weight / 4, TARGETS), [(6, 8), (20, 8)]),
 }
 
@@ -173,7 +174,7 @@ def test_a_result_can_be_viewed_and_edited_as_torchs_can(form, precision):
         with computing(CPU, precision, fast):
             y = f(*(x.transpose(-2, -3).contiguous().transpose(-2, -3) if x.ndim > 2 else x for x in xs))
         strides = y.stride()[1:]
-        y = y if form == "attention" else y.mul_(2)  # torch's own attention keeps its result for backward
+        y = y if "attention" in form else y.mul_(2)  # torch's own attention keeps its result for backward
         return strides, torch.autograd.grad(number(y), xs)
 
     f, shapes = FORMS[form]

@@ -165,6 +165,20 @@ def standard(scale: Scale) -> pd.DataFrame:
     return table[[*_SPEED, "steps", "lr", "val_loss", "seconds", "reached"]]
 
 
+def standard_step(scale: Scale) -> pd.DataFrame:
+    """One step of `standard` in fp32 and on one thread, as a study's workers take it."""
+    size = {"protocol": "standard", "steps": scale.steps(200), "precision": "fp32"}
+    ours = _job("baseline", scale.words, **size)
+    plain = _job("classic", scale.words, **NANOGPT | size, embed_previous=0, fast=False)
+    entrants = [
+        Entrant("baseline, fast=False", "same recipe", ours.but(fast=False)),
+        Entrant("baseline", "same recipe", ours),
+        Entrant("plain GPT", "yardstick", plain, "plain"),
+    ]
+    table = train_in_turns([replace(x, env={"OMP_NUM_THREADS": "1"}) for x in entrants], score_tokens=1024)
+    return table.assign(speedup=table.step_ms[0] / table.step_ms)[_SPEED + _MEMORY]
+
+
 def _mean_over_seeds(entrants: list[Entrant], seeds: int) -> pd.DataFrame:
     tables = [
         train_in_turns([replace(e, job=e.job.but(seed=seed)) for e in entrants]) for seed in range(seeds)

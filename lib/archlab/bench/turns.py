@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from archlab.bench.measuring import own_process, peak_mib
+from archlab.bench.measuring import own_process, peak_mib, timed
 from archlab.bench.plain import Gpt2, PlainGPT, PlainTrainer
 from archlab.model.cost import flops_per_token
 from archlab.model.transformer import LanguageModel
@@ -18,6 +18,7 @@ from archlab.progress import progress_bar
 from archlab.runs.job import Job
 from archlab.tasks.selection import make_task
 from archlab.training.fast.linear import product
+from archlab.training.hardware import threads
 from archlab.training.loop import Trainer
 
 _TURNS = 20
@@ -33,16 +34,16 @@ class Entrant:
 
 
 @cache
-def matmul_peak(device: str, precision: str) -> float:
+def matmul_peak(device: str, precision: str, n_threads: int) -> float:
     """The best FLOP/s seen for one square product, over sizes and over the libraries that we can use."""
     best, dtype = 0.0, torch.bfloat16 if precision == "bf16" else torch.float32
     for size in (256, 512, 1024) if device == "cpu" else (4096, 8192):
         a = torch.randn(size, size, device=device).to(dtype)
         libraries: list[Callable[..., torch.Tensor]] = [torch.matmul, product]
         for multiply in libraries * 30:
-            began = time.perf_counter()
-            float(multiply(a, a)[0, 0])
-            best = max(best, 2 * size**3 / (time.perf_counter() - began))
+            with threads(n_threads):
+                seconds, _ = timed(lambda f, x: float(f(x, x)[0, 0]), multiply, a)
+            best = max(best, 2 * size**3 / seconds)
     return best
 
 
@@ -92,6 +93,7 @@ def _finish(score_tokens: int | None) -> dict[str, Any]:
     return {
         "seconds": sum(lane.times),
         "step_ms": 1000 * float(pd.Series(lane.times[1:]).median()),
+        "threads": torch.get_num_threads(),
         "peak_mib": peak,
         "training_mib": peak - lane.idle_mib,
         "val_loss": trainer.task.score(trainer.model, "valid", score_tokens)["loss"],
@@ -121,7 +123,7 @@ def _row(entrant: Entrant, measured: dict[str, Any]) -> dict[str, Any]:
     forward = flops_per_token(
         LanguageModel(settings.model, entrant.job.corpus.vocab_size), settings.max_seq_len
     )
-    peak = matmul_peak(settings.device, settings.precision)
+    peak = matmul_peak(settings.device, settings.precision, measured["threads"])
     row = {"entrant": entrant.name, "group": entrant.group, "precision": settings.precision}
     row |= settings.model_dump(include={"steps", "lr"})
     # A backward pass does twice the products of a forward one.

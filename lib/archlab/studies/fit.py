@@ -40,6 +40,9 @@ class Estimate(NamedTuple):
     log_rate: float  # the first's best
 
 
+UNKNOWN = Estimate(*[np.nan] * 5)
+
+
 def _log_t(x: np.ndarray) -> np.ndarray:
     """Student's density with 3 degrees of freedom, whose tails let the runs overturn any belief."""
     return -2 * np.log1p(np.square(x, dtype=np.float32) / 3)

@@ -21,7 +21,7 @@ import pandas as pd
 from scipy import special
 
 from archlab.studies import search, statistics
-from archlab.studies.fit import Estimate, estimate
+from archlab.studies.fit import UNKNOWN, Estimate, estimate
 from archlab.studies.search import Curve
 from archlab.variant.protocols import Belief
 
@@ -239,11 +239,7 @@ class Rule:
 
     def _apart(self, curve: Curve, control: Curve) -> Estimate:
         ours, theirs = curve.sample, control.sample
-        return (
-            estimate(self.belief, ours, theirs)
-            if ours.scores and theirs.scores
-            else Estimate(*[math.nan] * 5)
-        )
+        return estimate(self.belief, ours, theirs) if ours.scores and theirs.scores else UNKNOWN
 
     def contrast(self, curve: Curve, control: Curve, share: float | None = None) -> dict[str, Any]:
         """The verdict's row for two variants, each at the lowest point of its curve.

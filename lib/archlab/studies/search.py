@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from archlab.studies.fit import Estimate, Sample, estimate
+from archlab.studies.fit import UNKNOWN, Estimate, Sample, estimate
 from archlab.variant.protocols import Belief
 
 _REACH = 8  # doublings from the first rate, either way
@@ -19,7 +19,6 @@ _WIDTHS = (1.5, 1.0, 0.5)  # doublings either side of the best rate that a parab
 # Where each run goes, in steps from the best rate so far. Half a doubling from it costs so little that a run
 # there says nearly as much about the lowest loss, and two such runs also show which way the best rate lies.
 _PATTERN, _STEP = (0, -1, 1, 0, -2, 2, 0, 0), 0.5
-_NEAR_ENOUGH = 0.25  # doublings beyond the rates that were tried, up to which the parabola is trusted
 # A whole model or an optimizer may want any rate at all, so its scouts start wide, in strides of 8 times.
 _STRIDE, _FIRST_SCOUTS, _SCOUTS_REACH = 3, (-9, -6, -3, 0, 3, 6), 24
 
@@ -53,7 +52,7 @@ class Curve:
         """Its lowest point, from its own runs. If they have one seed, that is simply the best of them."""
         sample, tried = self.sample, _by_rate(self)
         if not sample.scores:
-            return Estimate(*[math.nan] * 4, tried.best)
+            return UNKNOWN._replace(log_rate=tried.best)
         found = estimate(self.belief, sample)
         if len(set(self.seeds)) == 1:
             return found._replace(value=min(sample.scores), log_rate=tried.best)
@@ -80,7 +79,7 @@ class Curve:
         best = _by_rate(self).best
         side = -1 if best == min(self.log_rates) else 1 if best == max(self.log_rates) else 0
         by_luck = len(set(self.seeds)) > 1 and len(set(self.sample.log_rates)) > 2
-        return 0 if by_luck and side * (self.best.log_rate - best) < _NEAR_ENOUGH else side
+        return 0 if by_luck and side * (self.best.log_rate - best) < 0 else side
 
 
 def scouting_rates(scouts: Curve) -> list[float]:

@@ -142,11 +142,13 @@ class Study:
         return replace(self, factors=None)
 
     def at_best_rates(self) -> pd.DataFrame:
-        """Those of `runs` that have their variant's chosen learning rate."""
-        return self.runs[self.runs.lr == [self.result.jobs[label].settings.lr for label in self.runs.variant]]
+        """Those of `runs` within half a doubling of their variant's chosen learning rate, nearest first."""
+        chosen = [self.result.jobs[label].settings.lr for label in self.runs.variant]
+        away = (self.runs.lr / chosen).map(math.log2).abs().round(6)
+        return self.runs.loc[away[away <= 0.5].sort_values(kind="stable").index]
 
     def runs_of(self, variant: str) -> list[Run]:
-        """Those that finished, at its best rate."""
+        """Those that finished, at or near its best rate."""
         if variant not in self.result.jobs:
             raise unknown("variant", variant, self.result.jobs)
         rows = self.at_best_rates().query("variant == @variant and status == 'finished'")
@@ -311,11 +313,11 @@ class Study:
 
     def __repr__(self) -> str:
         table = self.table
-        columns = ["variant", "lr", "mean", "bits_per_byte", "difference", "ci_low", "ci_high", "p_holm"]
-        columns += ["verdict", "behind_best", "against_best"]
+        columns = ["variant", "lr", "mean", "bits_per_byte", "twin", "twin_difference", "twin_verdict"]
+        columns += ["difference", "ci_low", "ci_high", "p_holm", "verdict", "behind_best", "against_best"]
         if self.factors is None:
             columns += ["detectable", "diverged", "parameters", "flops_per_token", "train_seconds"]
-            columns += ["options", "accuracy", "twin", "twin_difference", "twin_verdict"]
+            columns += ["options", "accuracy"]
             columns += [name for name in ("steps", "d_model") if table[name].nunique() > 1]
             columns += ["time_ratio", "time_ratio_low", "time_ratio_high"]
         body = table.filter(columns).to_string(index=False, na_rep="", float_format="{:.4g}".format)

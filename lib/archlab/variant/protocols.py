@@ -69,11 +69,11 @@ _GPU = _BOTH | {"vocab_size": 8192, "d_model": 384, "n_layers": 8, "n_heads": 8,
 _SCREEN = _LAPTOP | {"batch_size": 16, "steps": 320, "score_tokens": 32768}
 _STANDARD = _LAPTOP | {"batch_size": 24, "steps": 1200, "score_tokens": 131072}
 USUAL_PROTOCOL = "standard"  # of a study
+_OF_SCREEN = Belief(noise=0.010, runs=8, shared=0.6, bend=0.018, bend_spread=0.4, rate_spread=0.5)
+_OF_STANDARD = Belief(noise=0.0041, runs=10, shared=0.0, bend=0.017, bend_spread=0.4, rate_spread=0.4)
 PROTOCOLS = {
-    "screen": Protocol("screen", "wikitext-2", 8, 1.5, _SCREEN, Belief(0.011, 10, 0.85, 0.012, 0.4, 0.4)),
-    "standard": Protocol(
-        "standard", "wikitext-2", 8, 1.25, _STANDARD, Belief(0.0041, 10, 0.0, 0.017, 0.4, 0.4)
-    ),
+    "screen": Protocol("screen", "wikitext-2", 8, 1.5, _SCREEN, _OF_SCREEN),
+    "standard": Protocol("standard", "wikitext-2", 8, 1.25, _STANDARD, _OF_STANDARD),
     "gpu": Protocol("gpu", "wikitext-103", 6, 0.5, _GPU | {"batch_size": 32, "steps": 7000}),
 }
 
