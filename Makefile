@@ -37,7 +37,7 @@ oldest:  ## install beside the oldest torch and ipywidgets, which must stay, the
 	$(OLD)/python -c 'import torch, ipywidgets as w; assert (torch.__version__[:5], w.__version__) == ("2.9.0", "7.7.1")'
 	book=$$(mktemp -d) && trap 'rm -rf "$$book"' EXIT && archlab="$(CURDIR)/$(OLD)/archlab" && \
 		export ARCHLAB_RUNS=$$book/runs && "$$archlab" init $$book && cd $$book && \
-		"$$archlab" compare baseline known-swiglu --tokenizer bpe --d-model 32 --steps 20 --seeds 2 --no-tune && \
+		"$$archlab" compare baseline known-swiglu --protocol none --tokenizer bpe --d-model 32 --steps 20 --seeds 2 --no-tune && \
 		"$$archlab" figures 01
 
 lock: .venv/.installed-dev  ## pin the versions that are now in .venv

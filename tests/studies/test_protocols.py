@@ -11,6 +11,7 @@ from torch import nn
 import archlab
 from archlab import ArchlabError, ArchlabWarning
 from archlab.studies import record
+from archlab.studies.entrants import enter
 from archlab.studies.statistics import verdict_of
 from archlab.variant.protocols import PROTOCOLS
 from helpers import prose, resolve
@@ -114,11 +115,13 @@ def test_a_larger_budget_adds_runs_to_those_there_are_in_any_unit(text):
         return archlab.compare(["baseline", "twin"], text, margin=0, tune=False, **QUIET, **budget)
 
     archlab.register("twin")  # no number of runs can settle it
-    few, more = study(runs=3), study(runs=5)
-    assert set(few.runs.run_id) < set(more.runs.run_id) and list(more.table.seeds) == [5, 5]
+    few, more = study(runs=1), study(runs=5)
+    assert list(few.table.seeds) == [6, 3] and list(more.table.seeds) == [6, 5]
+    assert len(few.runs.merge(more.runs, on=["variant", "run_id"])) == len(few.runs)
     assert few.table.verdict[1] == "inconclusive" and "such as runs=6" in repr(few)
     each = 3 * more.table.flops_per_token[0] * 8 * 4 * 16
-    assert study(flops=5.5 * each).table.seeds[1] == 5
+    assert (by_flops := study(flops=5.5 * each)).table.seeds[1] == 5
+    assert by_flops.extend({"deep": {"n_layers": 4}}).table.seeds[1] == 3
     assert study(minutes=1e-3).table.seeds[1] == 3
 
 
@@ -150,11 +153,44 @@ def test_measured_noise_is_believed_only_at_the_protocols_own_size_and_corpus(te
 
     assert belief() == belief(lr=0.1) == PROTOCOLS["standard"].belief and belief().measured
     assert not any(x.measured for x in (belief("notes.txt"), belief(steps=600), belief(length=128)))
+    assert not belief(optimizer="sgd").measured
+
+
+@pytest.mark.usefixtures("shared_store")
+def test_another_length_is_judged_without_the_belief_and_so_is_its_confirmation(text, monkeypatch):
+    monkeypatch.setattr("archlab.studies.compare.belief_for", lambda *_: PROTOCOLS["screen"].belief)
+    study = archlab.compare(["baseline", "known-gelu"], text, 2, tune=False, **QUIET)
+    for judged, believed in (
+        (study, True),
+        (study.at_length(32), False),
+        (study.at_length(32).confirm(), False),
+    ):
+        paired = archlab.judge(judged.runs).ci_high[0]
+        assert (judged.table.ci_high[1] != paired) == believed
+
+
+def test_a_task_that_is_learned_or_not_by_luck_gets_shared_seeds():
+    size = {name: x for name, x in QUIET.items() if name not in ("vocab_size", "score_tokens")}
+    study = archlab.compare(["baseline", "known-gelu"], task="copy", tune=False, **size | {"steps": 1})
+    assert study.seeds == [0, 1, 2, 3, 4] and "paired" in study.method
+
+
+@pytest.mark.filterwarnings("ignore::archlab.ArchlabWarning")
+def test_the_steps_that_fit_a_corpus_follow_the_batch_that_all_variants_share(text):
+    def steps(own, **shared):
+        shared |= {"protocol": "screen", "tokenizer": "char"}
+        return [x.job.settings.steps for x in enter({"a": {}, "b": own}, text, shared)[0]]
+
+    text.write_text(prose(3000), "utf-8")
+    held = len(archlab.load_corpus(text).train)
+    assert steps({"batch_size": 32}) == [held // (16 * 64)] * 2
+    assert steps({}, batch_size=2, grad_accum=2) == [held // (4 * 64)] * 2
+    assert steps({}, batch_size=1) == [320] * 2
 
 
 def test_a_small_corpus_gets_as_many_steps_as_read_it_once_and_is_told_so(text):
     text.write_text(prose(3000), "utf-8")
-    size = {"d_model": 8, "n_layers": 1, "tokenizer": "char", "score_tokens": 64}
+    size = {"d_model": 8, "n_layers": 1, "tokenizer": "char", "score_tokens": 64, "n_heads": 1}
     with pytest.warns(ArchlabWarning, match="steps in place of 320"):
         run = archlab.train("baseline", text, protocol="screen", **size)
     held = len(archlab.load_corpus(text).train)
@@ -230,7 +266,7 @@ def test_a_whole_model_is_scouted_and_its_rival_goes_without_the_lookback(text):
 def test_minutes_work_with_no_protocol_and_a_ladder_keeps_paired_seeds(text):
     plain = {name: x for name, x in QUIET.items() if name not in ("protocol", "vocab_size")}
     study = archlab.compare(["baseline", "classic"], text, minutes=0.01, tune=False, protocol=None, **plain)
-    assert "3 runs of each" in study.scope
+    assert "3 to 6 runs of each" in study.scope
     rungs = {name: x for name, x in QUIET.items() if name != "steps"}
     ladder = archlab.compare(["baseline", "classic"], text, 2, ladder={"steps": [2, 4]}, tune=False, **rungs)
     assert len(ladder.runs) == 8 and ladder.first.settings["classic"]["tokenizer"] == "bpe"

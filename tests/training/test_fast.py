@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,11 +118,22 @@ def test_with_no_compiler_torchs_forms_serve(monkeypatch, tmp_path, compiler):
 
 
 @has_a_compiler
-def test_the_kernels_are_built_once(monkeypatch, tmp_path):
+def test_the_kernels_are_built_once_and_again_if_their_file_is_damaged(monkeypatch, tmp_path):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
-    assert compiled.library.__wrapped__()
+    monkeypatch.setattr("ctypes.CDLL", lambda path: Path(path).read_bytes())
+    whole = compiled.library.__wrapped__()
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(whole[:5000])
+    assert len(compiled.library.__wrapped__()) == len(whole)
     monkeypatch.delattr("subprocess.run")
-    assert compiled.library.__wrapped__() and len([*tmp_path.iterdir()]) == 1
+    assert len(compiled.library.__wrapped__()) == len(whole)
+
+
+@pytest.mark.parametrize(
+    "operation", [lambda y: y.sgn(), lambda y: F.rms_norm(torch._neg_view(y), (8,), y[0])]
+)
+def test_a_tensor_whose_values_are_not_in_its_memory_goes_to_torch(operation):
+    assert_agrees(lambda x, gain: operation(F.rms_norm(x, (8,), gain)), tensors(0, (2, 8), (8,)), "fp32")
 
 
 @pytest.mark.parametrize("length", [1, 7, 64, 300])

@@ -26,6 +26,7 @@ from archlab.variant.settings import Settings
 from archlab.variant.variant import Keywords, Variant
 
 _MOST_BATCHES = 10**9  # in a run
+_FEWEST_STEPS = 50  # to which a small corpus shortens a run
 _ONE_READING = 1.1  # passes over the text, up to which none of it counts as repeated
 
 CorpusLike = CorpusSource | TreebankLike | Corpus | Treebank
@@ -160,8 +161,13 @@ def _fitted_to_text(job: Job, variant: Variant) -> Job:
     if not (variant.protocol and isinstance(job.corpus, Corpus)):
         return job
     held, usual = job.corpus.counts("train")["tokens"], job.settings.steps
-    steps = usual if "steps" in variant.changes else variant.protocol.steps_for(held)
-    job = job.but(steps=steps)
+    # A study's variants must keep equal steps, so only what it gives to them all counts.
+    shared = variant.study_keywords
+    sizes = {"grad_accum": 1, **variant.protocol.settings, **shared} if shared else dict(job.settings)
+    fitting = held / math.prod(float(sizes[name]) for name in ("grad_accum", "batch_size", "max_seq_len"))
+    if "steps" not in variant.changes and usual > _ONE_READING * fitting:
+        job = job.but(steps=max(int(fitting), _FEWEST_STEPS))
+    steps = job.settings.steps
     shortened = (
         f"{job.corpus.name} has only {held:,} training tokens, so each run takes {steps:,} steps in place of "
         f"{usual:,} and reads no text twice; so short a run favours whatever learns soonest"

@@ -91,11 +91,16 @@ def study_record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _second_study(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 had no belief, and no budget but minutes. Its script left out a `protocol` of None."""
+    """Format 2 had no belief, and no budget but minutes. Its script left out a `protocol` of None, and
+    its runs kept the protocol's steps however small the corpus was."""
     request, result = dict(record["request"]), record["result"]
     minutes, script = request.pop("minutes"), request["script"]
     request |= {"budget": {"minutes": minutes} if minutes else {}, "belief": {}}
-    request["script"] = script | {"arguments": {"protocol": "None"} | script["arguments"]}
+    implied = {"protocol": "None"}
+    too_small = result and "too small for this protocol" in str(result["notes"])
+    if too_small and not any("'steps'" in script["arguments"].get(name, "") for name in ("grid", "ladder")):
+        implied["steps"] = str({"screen": 320, "standard": 1200, "gpu": 7000}[request["protocol"]])
+    request["script"] = script | {"arguments": implied | script["arguments"]}
     if result:
         rule = {name: x for name, x in result["rule"].items() if name not in ("minutes", "shares")}
         result = result | {"rule": rule | {"belief": {}}}

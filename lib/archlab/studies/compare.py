@@ -10,7 +10,7 @@ from pydantic import Field
 from archlab.data.corpus import Corpus
 from archlab.errors import ArchlabError, brief, unknown
 from archlab.options import Options
-from archlab.runs.job import CorpusLike
+from archlab.runs.job import CorpusLike, Job
 from archlab.runs.rehearsal import try_scoring
 from archlab.runs.run import check_length, read_length
 from archlab.studies import grids
@@ -62,7 +62,7 @@ def compare(
     Runs are added until each verdict is settled or that variant's budget is spent. The budget is in `runs`,
     `flops` or `minutes`, and is by default the protocol's. The first runs are made whatever they cost.
     With `seeds`, a search first finds each variant's rate, and the verdict rests on those seeds, paired.
-    With no protocol and no budget, there are five.
+    With no budget, and either no protocol or a `task` that is not text, there are five.
 
     `variants` is a list of names, or {label: settings}. The settings change their `variant`, which
     is the label if that names one and otherwise `baseline`. A variant's twin is added if it has one.
@@ -116,7 +116,7 @@ def _read(
 ) -> dict[str, Request]:
     """The request at each rung of the ladder. With no ladder there is one, under the name ""."""
     specs, asked = read_variants(variants), _checked(arguments)
-    seeds, budget = _seeds_or_budget(asked, protocol)
+    budget = _read_budget(asked)
     criteria = Criteria.read({"margin": asked["margin"], "level": asked["level"]})
     for name, value in (settings | asked | {"variants": specs}).items():
         try:
@@ -134,13 +134,14 @@ def _read(
         for entrant in entrants if length else ():
             check_length(length, entrant.job.settings, entrant.job.corpus)
         control = next(entrant.job for entrant in entrants if entrant.label == baseline)
+        seeds, its_budget = _seeds_or_budget(asked, budget, protocol, control)
         source = source_of(entrants[0].job, isinstance(corpus, Corpus))
         requests[in_words(rung)] = Request(
             entrants=entrants,
             baseline=baseline,
             twins=twins,
             seeds=seeds,
-            budget=budget,
+            budget=its_budget,
             protocol=protocol,
             margin=criteria.margin,
             level=criteria.level,
@@ -150,7 +151,7 @@ def _read(
             score_length=length,
             script=Script().add(specs, source | unusual | settings),
             belief=belief_for(protocol, control, control.corpus.origin, length),
-            runs=int(budget.get("runs", 0)),
+            runs=int(its_budget.get("runs", 0)),
         )
     return requests
 
@@ -180,17 +181,22 @@ class _Budget(Options):
     minutes: float | None = Field(gt=0)
 
 
-def _seeds_or_budget(asked: dict[str, Any], protocol: str | None) -> tuple[list[int], dict[str, float]]:
-    usual = {} if protocol is None else {"runs": float(find_protocol(protocol).runs)}
+def _read_budget(asked: dict[str, Any]) -> dict[str, float]:
     budget = {unit: float(x) for unit, x in _Budget.read({unit: asked[unit] for unit in UNITS}) if x}
-    # A ladder's trend follows each seed from rung to rung, so it needs seeds that all share.
-    fixed_by = "a ladder" if asked["ladder"] else "seeds" if asked["seeds"] else None
     if len(budget) > 1:
         raise ArchlabError(f"a budget has one unit, so give {' or '.join(budget)}, not both")
-    if budget and fixed_by:
+    if budget and (fixed_by := "a ladder" if asked["ladder"] else "seeds" if asked["seeds"] else None):
         raise ArchlabError(
             f"`{min(budget)}` lets the study choose how many runs to make, so it cannot go with {fixed_by}"
         )
-    if fixed_by or not (budget or usual):
-        return asked["seeds"] or read_seeds(USUAL_SEEDS), {}
-    return [], budget or usual
+    return budget
+
+
+def _seeds_or_budget(
+    asked: dict[str, Any], budget: dict[str, float], protocol: str | None, control: Job
+) -> tuple[list[int], dict[str, float]]:
+    # A ladder's trend follows each seed from rung to rung. And a task such as recall is either learned or
+    # not, by the luck of the seed, which a search that changes seeds would take for an effect of the rate.
+    if protocol and not (budget or asked["seeds"] or asked["ladder"]) and control.settings.task == "language":
+        budget = {"runs": float(find_protocol(protocol).runs)}
+    return ([], budget) if budget else (asked["seeds"] or read_seeds(USUAL_SEEDS), {})

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from archlab.variant.protocols import Belief
 
@@ -40,6 +41,7 @@ class Estimate(NamedTuple):
     log_rate: float  # the first's best
 
 
+_NO_RUNS = Sample((), (), (), None)
 UNKNOWN = Estimate(*[np.nan] * 5)
 
 
@@ -48,59 +50,99 @@ def _log_t(x: np.ndarray) -> np.ndarray:
     return -2 * np.log1p(np.square(x, dtype=np.float32) / 3)
 
 
-def _parabolas(sample: Sample, belief: Belief) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of K parabolas, its best rate and its bend [K], and the scores less its rise [K, runs]."""
+class _Parabolas(NamedTuple):
+    """The K parabolas that are tried on one sample."""
+
+    best: np.ndarray  # [K], the best log rate
+    bend: np.ndarray  # [K], over the belief's
+    flattened: np.ndarray  # [K, runs], each score as it would have been at the best rate
+
+
+def _parabolas(sample: Sample, belief: Belief, level: float) -> _Parabolas:
+    """`level` is taken off every score, to keep the sums of squares precise."""
+    scores = np.array(sample.scores) - level
     if sample.best_tried is None:
-        return np.zeros(1), np.ones(1), np.array([sample.scores])
+        return _Parabolas(np.zeros(1), np.ones(1), scores[None])
     best, bend = (x.ravel() for x in np.meshgrid(sample.best_tried + _BEST_RATES, _BENDS))
     rise = belief.bend * bend[:, None] * (np.array(sample.log_rates) - best[:, None]) ** 2
-    return best, bend, sample.scores - rise
+    return _Parabolas(best, bend, scores - rise)
+
+
+class _Moments(NamedTuple):
+    """Under one kind of noise: the logarithm of its whole weight, and then means over the parabolas."""
+
+    log_weight: float
+    value: float
+    value_squared: float
+    variance: float  # of a run with the usual noise
+    log_rate: float
 
 
 @lru_cache(maxsize=256)
-def estimate(belief: Belief, ours: Sample, theirs: Sample | None = None) -> Estimate:
-    """Grids have a row for each of our parabolas, and a column for each of theirs."""
-    best, bend, left = _parabolas(ours, belief)
-    if theirs is None:
-        its_left, sides = np.zeros((1, 0)), 1
-        log_prior = (_log_t(best / belief.rate_spread) + _log_t(np.log(bend) / belief.bend_spread))[:, None]
+def estimate(belief: Belief, ours: Sample, theirs: Sample = _NO_RUNS) -> Estimate:
+    """Our lowest loss, less theirs if they have any runs."""
+    level, sides = float(np.mean(ours.scores)), 2 if theirs.scores else 1
+    one, other = _parabolas(ours, belief, level), _parabolas(theirs, belief, level)
+    if sides == 1:
+        log_prior = (_log_t(one.best / belief.rate_spread) + _log_t(np.log(one.bend) / belief.bend_spread))[
+            :, None
+        ]
     else:
-        (its_best, its_bend, its_left), sides = _parabolas(theirs, belief), 2
-        log_prior = _log_prior(best, its_best, belief.rate_spread, _RATES_APART)
-        log_prior += _log_prior(np.log(bend), np.log(its_bend), belief.bend_spread, _BENDS_APART)
-    level, count = np.mean(ours.scores), len(ours.scores)  # taken off, to keep the sums of squares precise
-    left, its_left = left - level, its_left - level
-    seeds = np.array([*ours.seeds, *(theirs.seeds if theirs else ())])
-    side = (np.arange(len(seeds)) >= count).astype(int)
-    design, wanted, degrees = np.eye(sides)[side], np.array([1, -1][:sides]), belief.runs + len(seeds) - sides
-
-    sums = []
+        log_prior = _log_prior(one.best, other.best, belief.rate_spread, _RATES_APART)
+        log_prior += _log_prior(np.log(one.bend), np.log(other.bend), belief.bend_spread, _BENDS_APART)
+    seeds, side = np.array(ours.seeds + theirs.seeds), np.repeat([0, 1], [len(ours.seeds), len(theirs.seeds)])
+    degrees, found = belief.runs + len(seeds) - sides, []
     for log_odds, shared, noisier in _kinds_of_noise(belief, sides):
         covariance = shared * (seeds[:, None] == seeds) + np.diag(noisier[side] ** 2 - shared)
-        precision = np.linalg.inv(covariance)
-        doubt = np.linalg.inv(design.T @ precision @ design)  # of the lowest losses, by least squares
-        solve = doubt @ design.T @ precision
-        residual = precision - precision @ design @ solve
-        squares = 2 * left @ residual[:count, count:] @ its_left.T
-        squares += ((left @ residual[:count, :count]) * left).sum(1)[:, None]
-        squares += ((its_left @ residual[count:, count:]) * its_left).sum(1) + belief.runs * belief.noise**2
-        squares = squares.astype(np.float32)  # for speed, now that nothing more cancels
-        log_weight = log_prior - degrees / 2 * np.log(squares)
-        weight = np.exp((log_weight - (top := float(log_weight.max()))).clip(-50))
-        top += log_odds + (np.linalg.slogdet(doubt)[1] - np.linalg.slogdet(covariance)[1]) / 2
-        # The value is a part that depends on the row, plus one that depends on the column.
-        a, b = left @ (wanted @ solve)[:count], its_left @ (wanted @ solve)[count:]
-        variance, weight = float(np.vdot(weight, squares)) / degrees, weight.astype(float)
-        rows, columns = weight.sum(1), weight.sum(0)
-        square = rows @ a**2 + columns @ b**2 + 2 * a @ weight @ b + variance * (wanted @ doubt @ wanted)
-        sums.append(
-            [top, rows.sum(), rows @ a + columns @ b, square, variance * noisier[0] ** 2, rows @ best]
+        its = _weigh(one, other, log_prior, covariance, np.eye(sides)[side], belief)
+        found.append(
+            its._replace(log_weight=its.log_weight + log_odds, variance=its.variance * noisier[0] ** 2)
         )
-    tops, table = np.array(sums)[:, 0], np.array(sums)[:, 1:]
-    total = np.exp(tops - tops.max()) @ table
-    value, square, variance, log_rate = (total[1:] / total[0]).tolist()
-    error = max(square - value**2, 0.0) ** 0.5
-    return Estimate(value + float(level) * (theirs is None), error, degrees, variance**0.5, log_rate)
+    mean = _Moments(*(special.softmax([its.log_weight for its in found]) @ np.array(found)).tolist())
+    error = max(mean.value_squared - mean.value**2, 0.0) ** 0.5
+    return Estimate(mean.value + level * (sides == 1), error, degrees, mean.variance**0.5, mean.log_rate)
+
+
+def _weigh(
+    ours: _Parabolas,
+    theirs: _Parabolas,
+    log_prior: np.ndarray,
+    covariance: np.ndarray,
+    design: np.ndarray,
+    belief: Belief,
+) -> _Moments:
+    """Generalised least squares for the lowest losses, for each of our parabolas (rows) with each of theirs.
+
+    With X the `design` [runs, sides], C the `covariance` up to its scale, and S the squared residuals plus
+    the belief's, a pair's weight is prior · S^(−degrees/2) / √(det C · det XᵀC⁻¹X).
+    """
+    n, (runs, sides) = ours.flattened.shape[1], design.shape
+    degrees, signs = belief.runs + runs - sides, np.array([1, -1][:sides])
+    precision = np.linalg.inv(covariance)
+    of_lowest = np.linalg.inv(design.T @ precision @ design)  # the covariance of the lowest losses
+    solve = of_lowest @ design.T @ precision
+    residual = precision - precision @ design @ solve
+    a, b = ours.flattened, theirs.flattened
+    squares = 2 * a @ residual[:n, n:] @ b.T
+    squares += ((a @ residual[:n, :n]) * a).sum(1)[:, None]
+    squares += ((b @ residual[n:, n:]) * b).sum(1) + belief.runs * belief.noise**2
+    squares = squares.astype(np.float32)  # for speed, now that nothing more cancels
+
+    log_weights = log_prior - degrees / 2 * np.log(squares)
+    weights = np.exp((log_weights - (top := float(log_weights.max()))).clip(-50)).astype(float)
+    weights /= (total := weights.sum())
+    volume = (np.linalg.slogdet(of_lowest)[1] - np.linalg.slogdet(covariance)[1]) / 2
+    # The value is a part that depends on the row, plus one that depends on the column.
+    by_row, by_column = a @ (signs @ solve)[:n], b @ (signs @ solve)[n:]
+    rows, columns, variance = weights.sum(1), weights.sum(0), np.vdot(weights, squares) / degrees
+    squared = rows @ by_row**2 + 2 * by_row @ weights @ by_column + columns @ by_column**2
+    return _Moments(
+        log_weight=top + np.log(total) + volume,
+        value=rows @ by_row + columns @ by_column,
+        value_squared=squared + variance * (signs @ of_lowest @ signs),
+        variance=variance,
+        log_rate=rows @ ours.best,
+    )
 
 
 def _log_prior(ours: np.ndarray, theirs: np.ndarray, together: float, apart: float) -> np.ndarray:

@@ -48,8 +48,9 @@ def _usual(protocol: str | None) -> Settings:
 
 
 def belief_for(protocol: str | None, control: Job, corpus: str, score_length: int | None) -> Belief:
-    """A protocol's noise was measured at its own size, on its own corpus. Elsewhere it must be learned."""
-    if protocol is None or score_length or _other_sizes(protocol, control):
+    """A protocol's noise was measured at its own size, on its corpus, under Muon. Elsewhere it is learned."""
+    under_muon = control.settings.optimizer == "muon" and not control.settings.own("optimizer")
+    if protocol is None or score_length or not under_muon or _other_sizes(protocol, control):
         return Belief()
     return PROTOCOLS[protocol].belief if corpus == PROTOCOLS[protocol].corpus else Belief()
 

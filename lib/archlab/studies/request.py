@@ -141,7 +141,8 @@ class Request:
             specs, corpus, shared, self.baseline, grid, self.equal, self.tune, self.entrants
         )
         script = copy.deepcopy(self.script).add(specs, {"baseline": self.baseline})
-        return replace(self, entrants=entrants, twins=self.twins | twins, script=script)
+        runs = int(self.budget.get("runs", 0))  # any other budget may now pay for fewer
+        return replace(self, entrants=entrants, twins=self.twins | twins, script=script, runs=runs)
 
     def _shared(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         """What it gave to every variant, and its corpus and grid."""

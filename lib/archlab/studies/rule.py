@@ -170,7 +170,6 @@ class Rule:
         for_control = _CONTROL_RUNS if self.belief.measured else _CONTROL_RUNS_UNMEASURED
         for arm in arms:
             first = for_control if arm.label in controls else LOOKS[0]
-            first = first if arm.tuned else min(first, self.runs or first)  # a search needs them all
             wanted += _runs_for_look(arm, max([first, *(trial.look for trial in arm.trials)]))
         return wanted
 

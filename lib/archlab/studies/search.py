@@ -108,7 +108,8 @@ def bracketing_rates(curve: Curve) -> list[float]:
     tried, side = _by_rate(curve), curve.open_side
     best, width = tried.best, min(tried.width, 1.0)
     if side:
-        return [] if abs(best) >= _REACH else [best + side, best + 2 * side][: 1 + (abs(best) > 2)]
+        further = [best + side, best + 2 * side][: 1 + (abs(best) > 2)]
+        return [log_rate for log_rate in further if abs(log_rate) < _REACH + 1]
     gaps = ([way * (x - best) for x in curve.log_rates if way * (x - best) > 0] for way in (-1, 1))
     return [best + way * width for way, its in zip((-1, 1), gaps, strict=True) if min(its, default=0) > width]
 

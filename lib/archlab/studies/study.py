@@ -36,6 +36,7 @@ from archlab.studies.request import (
 from archlab.studies.rule import LOOKS
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.tasks.selection import MEASURES
+from archlab.variant.protocols import Belief
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -368,7 +369,9 @@ class Study:
         notes = self.result.notes
         if self.split == "test" and length != (self.score_length or self._control.settings.max_seq_len):
             notes = with_note(notes, self.jobs.keys() - {self.baseline}, history.SECOND_LOOK)
-        return self._with(runs=runs, score_length=int(length), notes=notes)
+        as_measured = length == self._control.settings.max_seq_len
+        rule = replace(self.result.rule, belief=self.request.belief if as_measured else Belief())
+        return self._with(runs=runs, score_length=int(length), notes=notes, rule=rule)
 
     def confirm(self, seeds: int | None = None, **where: Any) -> "Study":
         """The same comparison at the same rates, with fresh seeds, on test data. Do it once, at the end.
@@ -382,7 +385,7 @@ class Study:
             return self
         winners = [Entrant(label, {}, job) for label, job in self.jobs.items()]
         again = replace(self.request, entrants=winners, tune=False, seeds=fresh, budget={}, runs=0)
-        again = replace(again, score_length=self.score_length)
+        again = replace(again, score_length=self.score_length, belief=self.result.rule.belief)
         with sweeper(**where, split="test", audit=again.audit) as runner:
             runs, _ = engine.train(again, again.arms(), runner)
         audits = {label: with_finding(report, TRAINED) for label, report in self.audits.items()}

@@ -144,6 +144,8 @@ class _Pieces:
     def __init__(self, weight: Tensor, rows: list[int]) -> None:
         self._weight, self._rows = weight, rows
         self.parameters = [nn.Parameter(view) for view in weight.detach().split(rows)]
+        for piece in self.parameters:
+            vars(piece).update(vars(weight))
 
     def _with_views(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
         return zip(self.parameters, self._weight.detach().split(self._rows), strict=True)
@@ -164,7 +166,9 @@ class Optimizers:
     """All of a model's optimizers, stepped and stored as one."""
 
     def __init__(self, model: nn.Module, settings: TrainingConfig, loaded: Mapping[str, Any] = {}) -> None:
-        fused = {weight: _Pieces(weight, rows) for weight, rows in fused_qkv(model).items()}
+        # A rule may keep the graph for its optimizer to differentiate, and the pieces are no part of that.
+        whole = settings.own("optimizer") and settings.own("learning_rule")
+        fused = {} if whole else {weight: _Pieces(weight, rows) for weight, rows in fused_qkv(model).items()}
         self._fused, pieces = [*fused.values()], {weight: its.parameters for weight, its in fused.items()}
         self.parameters: dict[str, nn.Parameter] = {}  # by name, as the optimizers know them
         for name, weight in model.named_parameters():

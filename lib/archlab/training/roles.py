@@ -123,14 +123,15 @@ def fused_qkv(model: nn.Module) -> dict[Tensor, list[int]]:
     hidden = set(by_role(model)["matrix"])
     for holder in model.modules():
         own = matrices([("", holder), *holder.named_children()])
-        shapes = {weight.shape for weight in own.values()}
         for name, weight in own.items():
             rows, width = weight.shape[0], weight.shape[-1]
-            # A feed-forward may be three times as wide too, but it has a layer that leads back.
-            tripled = name and rows == 3 * width and (width, rows) not in shapes
-            named = "qkv" in name.lower() or isinstance(holder, nn.MultiheadAttention)
-            if weight in hidden and (tripled or named) and rows > width and (rows - width) % 2 == 0:
-                found[weight] = [width, *[(rows - width) // 2] * 2]
+            back = {other.shape[-1] for other in own.values() if other is not weight and len(other) == width}
+            # q is as wide as the input of the layer that leads back. A feed-forward's takes all the rows.
+            sizes = [q for q in back if rows == 3 * q and rows not in back]
+            if "qkv" in name.lower():  # then k and v may have fewer heads
+                sizes += sorted(q for q in back if q < rows <= 3 * q and (rows - q) % 2 == 0)
+            if sizes and weight in hidden:
+                found[weight] = [sizes[0], *[(rows - sizes[0]) // 2] * 2]
     return found
 
 

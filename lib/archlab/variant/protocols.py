@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 from archlab.errors import unknown
 from archlab.training.config import TrainingConfig
 
-_FEWEST_STEPS = 50  # to which a small corpus shortens a run
-
 
 class Belief(NamedTuple):
     """What is expected of a study's runs before any is trained. The defaults say next to nothing."""
@@ -35,11 +33,6 @@ class Protocol:
     rate: float  # times each recipe's own learning rate. Narrower models and shorter runs want higher ones
     settings: Mapping[str, Any]
     belief: Belief = field(default_factory=Belief)  # which holds for its own size and corpus alone
-
-    def steps_for(self, tokens: int) -> int:
-        """Its steps, or as many as read so many training tokens once, if that is fewer."""
-        fitting = tokens // (self.settings["batch_size"] * self.settings["max_seq_len"])
-        return int(min(self.settings["steps"], max(fitting, _FEWEST_STEPS)))
 
     def under(self, own: dict[str, Any], whole_model: bool, keep_rate: bool) -> dict[str, Any]:
         """The protocol's settings, with a variant's `own` laid over them."""

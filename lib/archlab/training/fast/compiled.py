@@ -4,6 +4,7 @@ import ctypes
 import os
 import shlex
 import subprocess
+import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from archlab.errors import ArchlabError
-from archlab.files import drafting, json_hash
+from archlab.files import file_hash, json_hash, write_atomically
 from archlab.training.hardware import cpu_facts
 
 LANES = 8  # floats in a vector, of which every width and length must be a multiple
@@ -33,14 +34,20 @@ class Heads(ctypes.Structure):
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """A home folder may serve several machines, so the file's name depends on the processor."""
+    """A home folder may serve several machines, so the file's name depends on the processor.
+
+    It ends in the file's own hash, since loading a damaged library would kill the process.
+    """
     try:
         command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS]
+        folder = platformdirs.user_cache_path("archlab")
         name = json_hash([_SOURCE.read_text("utf-8"), command, cpu_facts()])[:16]
-        path = platformdirs.user_cache_path("archlab") / f"kernels-{name}.so"
-        if not path.exists():
-            with drafting(path) as draft:
-                subprocess.run([*command, _SOURCE, "-o", draft], check=True, capture_output=True)
+        path = next((x for x in folder.glob(f"{name}-*.so") if x.stem == f"{name}-{file_hash(x)}"), None)
+        if path is None:
+            with tempfile.TemporaryDirectory() as scratch:
+                built = Path(scratch, "kernels.so")
+                subprocess.run([*command, _SOURCE, "-o", built], check=True, capture_output=True)
+                write_atomically(path := folder / f"{name}-{file_hash(built)}.so", built.read_bytes())
         return ctypes.CDLL(str(path))
     except (OSError, ValueError, subprocess.SubprocessError, ArchlabError):
         return None

@@ -18,6 +18,8 @@ def is_ordinary(*given: Any) -> bool:
             # `is_grads_batched` makes the last kind.
             if x.is_nested or x.layout != torch.strided or torch._C._functorch.is_legacy_batchedtensor(x):
                 return False
+            if x._is_zerotensor() or x.is_neg():  # whose values are not the ones in their memory
+                return False
         elif hasattr(x, "__torch_function__"):
             return False
     return True
