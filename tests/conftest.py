@@ -51,6 +51,25 @@ def shared_audits(tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
+def no_pictures(monkeypatch):
+    """For tests of an export's text. Rendering its figures is most of its time."""
+    for module in ("studies.export", "display.theme"):
+        monkeypatch.setattr(f"archlab.{module}.rendered", lambda *_: b"")
+
+
+@pytest.fixture
+def only_svg(monkeypatch):
+    """For tests of the words in a figure, which they read from its SVG."""
+    from archlab.display.theme import rendered
+
+    for module in ("studies.export", "display.theme"):
+        monkeypatch.setattr(
+            f"archlab.{module}.rendered",
+            lambda x, kind, dpi: rendered(x, kind, dpi) if kind == "svg" else b"",
+        )
+
+
+@pytest.fixture
 def text(tmp_path):
     path = tmp_path / "notes.txt"
     path.write_text(prose(), "utf-8", newline="\n")

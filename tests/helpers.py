@@ -3,8 +3,10 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 
 import archlab
@@ -24,11 +26,28 @@ def resolve(name, keywords):
 DISTINCT_NETWORKS = list({resolve(name, {}).model: name for name in archlab.variants()[::-1]}.values())
 
 
+def flags(settings):
+    """The settings as a shell gives them."""
+    return [f"--{name.replace('_', '-')}={'none' if x is None else x}" for name, x in settings.items()]
+
+
 def prose(lines=400, seed=0):
     """Text with something to learn: short sentences from a small grammar."""
     pick = random.Random(seed).choice
     who, does = ["the cat", "a dog", "my café", "Zoë"], ["sees", "likes", "follows"]
     return "".join(f"{pick(who)} {pick(does)} {pick(who)}.\n" for _ in range(lines))
+
+
+def runs_dir():
+    return Path(os.environ["ARCHLAB_RUNS"])
+
+
+def rng(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def count_parameters(model):
+    return sum(weight.numel() for weight in model.parameters())
 
 
 def same_weights(a, b):
@@ -38,11 +57,32 @@ def same_weights(a, b):
 
 def shaken(model, seed=0):
     """The model with no weight left at a special value such as 0 or 1."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = rng(seed)
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.2 * torch.randn(weight.shape, generator=generator)
     return model
+
+
+@contextmanager
+def on_threads(count):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+def threads_of_a_step(corpus, **settings):
+    """Takes a run one step further, and stops it there."""
+
+    def stop(model, row):
+        raise KeyboardInterrupt(torch.get_num_threads())
+
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        archlab.train(corpus=corpus, callbacks=[stop], **settings)
+    return stopped.value.args[0]
 
 
 def python(code, **options):

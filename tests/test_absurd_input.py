@@ -37,7 +37,7 @@ def test_the_limit_is_the_same_from_the_shell_and_leaves_room_for_seeds():
 def test_seeds_are_read_no_further_than_their_limit():
     endless = itertools.count()
     for seeds in (10**30, 10**5000, range(10**9), range(10**30), endless, [0, 10**5000]):
-        assert "seeds" in refusal(archlab.compare, ["baseline", "classic"], seeds=seeds)
+        assert "seeds" in refusal(archlab.compare, ["baseline", "classic"], seeds=seeds, protocol=None)
     assert next(endless) == 10_001
 
 
@@ -53,17 +53,19 @@ def test_other_arguments_are_refused_too(text):
     assert "length" in refusal(study.runs_of("classic")[0].evaluate, length=10**5000)
 
 
-@pytest.mark.parametrize("name", ["size", "equal", "baseline", "score_length", "layers", "grid", "ladder"])
+@pytest.mark.parametrize(
+    "name", ["size", "equal", "baseline", "score_length", "layers", "grid", "ladder", "runs", "flops"]
+)
 def test_no_argument_of_a_study_gives_a_raw_error(name):
     for value in (10**5000, functools.reduce(lambda inner, _: [inner], range(5000), [])):
         given = {"steps": [1, value]} if name in ("grid", "ladder") else value
-        assert refusal(archlab.compare, ["baseline", "classic"], **{name: given})
+        assert refusal(archlab.compare, ["baseline", "classic"], protocol=None, **{name: given})
 
 
 def test_variants_and_runs_are_read_no_further_than_their_limit():
     assert "at most 100,000" in refusal(archlab.sweep, itertools.repeat({}))
     assert "at most 100,000" in refusal(archlab.compare, itertools.repeat("baseline"))
-    assert "no text" in refusal(archlab.compare, {"baseline": {}, "a\udc80": {}})
+    assert "no text" in refusal(archlab.compare, {"baseline": {}, "a\udc80": {}}, protocol=None)
 
 
 @pytest.mark.parametrize("depth", [101, 900, 200_000])

@@ -7,15 +7,11 @@ import pytest
 import archlab
 from archlab.cli import main
 from archlab.model.code import KNOWN
-from helpers import ROOT, SMALL, TINY
+from helpers import ROOT, SMALL, TINY, flags
 from null_ideas import NULL
 
 SHORT = TINY | {"steps": 2}
 LAYERS, NULLS = ROOT / "tests/own_layers.py", ROOT / "tests/null_ideas.py"
-
-
-def flags(settings):
-    return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
 @pytest.fixture
@@ -70,9 +66,10 @@ def test_a_fault_in_the_file_is_one_line_with_its_place(shell, tmp_path):
     )
 
 
-def test_a_class_in_a_file_is_compared_exported_and_sampled(shell, text, tmp_path):
+def test_a_class_in_a_file_is_compared_exported_and_sampled(shell, text, tmp_path, no_pictures):
     mine = f"{LAYERS}:Plain"
-    options = ["--seeds", 2, "--workers", 1, "--no-tune", "--option", "sharpness=2", "--json", *flags(SMALL)]
+    options = ["--seeds", 2, "--workers", 1, "--no-tune", "--option", "sharpness=2", "--json"]
+    options += flags(SMALL | {"protocol": None})
     out = shell(
         "compare", mine, "--corpus", text, "--ladder", "steps=2,4", "--export", tmp_path / "a", *options
     )[1]
@@ -133,7 +130,7 @@ def test_init_writes_a_workbook_and_replaces_nothing(shell, tmp_path):
 
 def test_compare_confirms(shell, text):
     settings = SHORT | {"seeds": 2, "workers": 1, "tokenizer": "bpe", "vocab_size": 260}
-    options = ["--no-tune", "--confirm", "--json", *flags(settings)]
+    options = ["--no-tune", "--no-audit", "--confirm", "--json", *flags(settings)]
     result = json.loads(shell("compare", "classic", "baseline", "--corpus", text, *options)[1])
     assert result["split"] == "test" and len(result["runs"]) == 4
     assert result["table"][1]["verdict"] == "control" and result["table"][1]["difference"] is None
@@ -150,7 +147,7 @@ def test_compare_confirms(shell, text):
         (["train", "--corpus", "~draft.txt"], "no text file"),
         (["train", "classic", "--lr", 100, *flags(TINY)], "diverged"),
         (["generate", "abc"], "no run 'abc'"),
-        (["compare", "baseline"], "at least two"),
+        (["compare", "baseline", "--protocol", "none"], "at least two"),
         (["audit", "absent.py:Mine"], "no Python file at"),
         (["audit", f"{LAYERS}:Plian"], "did you mean 'Plain'"),
         (["audit", LAYERS], "name a class in that file too"),
@@ -158,6 +155,8 @@ def test_compare_confirms(shell, text):
         (["compare", f"{LAYERS}:Plain", "--grid", "sharpness"], "should be NAME=A,B"),
         (["compare", f"{LAYERS}:Leaky", *flags(TINY)], "fails the audit"),
         (["compare", "baseline", "classic", "--export", LAYERS], "is a file"),
+        (["compare", "baseline", "classic", "--runs", 4, "--flops", 1e9], "a budget has one unit"),
+        (["compare", "baseline", "classic", "--protocol", "standrad"], "did you mean 'standard'"),
         (["bench", "stpe"], "did you mean 'step'"),
         (["trian"], "No such command"),
     ],

@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_example_runs(page, text, tmp_path, monkeypatch, capsys):
+def test_the_example_runs(page, text, tmp_path, monkeypatch, capsys, no_pictures):
     small = TINY | {
         "corpus": text,
         "tokenizer": "char",

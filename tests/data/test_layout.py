@@ -8,9 +8,9 @@ import pytest
 
 import archlab
 from archlab.cli import main
-from archlab.data.splits import SPLITS
-from archlab.files import runs_dir
-from helpers import TINY, prose
+from helpers import TINY, flags, prose, runs_dir
+
+SPLITS = ("train", "valid", "test")
 
 pytestmark = pytest.mark.filterwarnings("ignore:the tokenizer of")
 
@@ -180,8 +180,7 @@ def test_patterns_choose_each_splits_files(tmp_path):
 def test_a_run_from_the_shell_and_a_study_find_their_chosen_files_again(tmp_path):
     folder, held = folder_of(tmp_path, "a.dat a_mask.dat b.dat c.dat")
     chosen = {"train_files": "a.*", "valid_files": "b*", "test_files": "c*", "dtype": "uint16"}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (chosen | TINY).items()]
-    main(["train", "baseline", f"--corpus={folder}", *flags])
+    main(["train", "baseline", f"--corpus={folder}", *flags(chosen | TINY)])
     run = archlab.load_run(archlab.list_runs().id[0])
     study = archlab.compare(
         ["baseline", "classic"], folder, 2, tune=False, audit=False, workers=1, **chosen, **TINY

@@ -8,8 +8,7 @@ import pytest
 
 import archlab
 from archlab.data import objects
-from archlab.files import runs_dir
-from helpers import TINY, prose
+from helpers import TINY, prose, runs_dir
 
 LINES = prose().splitlines()
 ROWS = {"id": list(range(len(LINES))), "text": LINES}

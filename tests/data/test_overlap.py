@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 import archlab
 from archlab.data import overlap, token_files
 from archlab.data.tokenizers import ByteTokenizer
-from archlab.files import json_hash, runs_dir
-from archlab.runs.store import stored_data
+from archlab.files import json_hash
 from archlab.tasks.selection import make_task
-from helpers import TINY, prose
+from helpers import TINY, prose, runs_dir
 
 pytestmark = pytest.mark.filterwarnings("ignore:the tokenizer of")
 TRAIN, COPIED = prose(), prose()[1000:1400]
@@ -151,14 +150,16 @@ def test_a_split_with_nothing_new_is_refused():
 def test_a_run_that_scored_its_repeats_keeps_that_measure_and_another_hash(tmp_path, cached):
     corpus = archlab.load_corpus(saved(tmp_path))
     run = archlab.train(corpus=corpus, **TINY)
-    stored = {"name": "tales", "origin": corpus.origin, "hash": json_hash(corpus.index["sha256"])}
+    record = json.loads((run.path / "run.json").read_bytes())
+    record["corpus"]["hash"] = earlier_hash = json_hash(corpus.index["sha256"])
+    (run.path / "run.json").write_text(json.dumps(record))
     if cached:
         earlier = {name: corpus.index[name] for name in ("vocab_size", "splits", "sha256")}
         (corpus.folder / "index.json").write_text(json.dumps(earlier))
     shutil.rmtree(corpus.origin if cached else runs_dir() / ".tokens")
     with pytest.warns(archlab.ArchlabWarning, match="stored with such passages scored"):
-        found = stored_data(stored, run.read_settings())
-    assert found.hash == stored["hash"] != corpus.hash
-    scores = make_task(found, run.read_settings()).score(run.model, "valid")
+        found = (reopened := archlab.load_run(run.id)).data()
+        scores = reopened.evaluate("valid", length=16)
+    assert found.hash == earlier_hash != corpus.hash
     assert scores["loss"] == pytest.approx(loss_by_hand(run.model, found.valid, ()))
     assert scores["left_out"] == 0 and scores["bits_per_byte"] > 0

@@ -74,7 +74,7 @@ def test_nanogpts_folder_trains_as_its_text_does(tmp_path, text, monkeypatch):
 def test_with_no_tokenizer_it_trains_on_ids_and_an_edit_is_seen(tmp_path):
     path = write(tmp_path / "a.bin", IDS)
     with pytest.warns(archlab.ArchlabWarning, match="tokenizer='gpt2'"):
-        run = archlab.train(corpus=path, protocol="screen", **TINY)
+        run = archlab.train(corpus=path, **TINY | {"protocol": "screen"})
     assert math.isnan(run.bits_per_byte) and len(archlab.load_run(run.id).generate("1 2", 3).split()) == 5
     write(path, IDS[::-1])
     with pytest.raises(archlab.ArchlabError, match="no longer the text"):

@@ -129,7 +129,7 @@ def test_a_whole_number_is_one_run_however_it_is_written(text, default):
 
     exec(f"def act(x, shift{default}):\n    return x.relu() + shift", names := {})
     ids = [
-        Job.read("baseline", text, TINY | {"activation": names["act"], "shift": x}).id
+        Job.read("baseline", text, TINY | {"activation": names["act"], "shift": x, "n_layers": 1}).id
         for x in (0, 0.0, 2, 2.0)
     ]
     assert ids[0] == ids[1] != ids[2] == ids[3]

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
-from archlab.files import runs_dir
 from archlab.leaks.trained import trained_leak
 from archlab.training.scoring import Pass
-from helpers import SMALL, TINY, resolve, shaken
+from helpers import SMALL, TINY, resolve, runs_dir, shaken
 
 QUICK = TINY | {"seeds": 2, "tune": False, "workers": 1, "n_layers": 1, "precision": "fp32"}
+QUICK["max_seq_len"] = 8  # the audit, which is most of the time here, tries every cut of a window
 
 
 def chunk_mean(x, causal):
@@ -64,9 +64,9 @@ def planted(seed):
     if trigger == "step":
         options |= {"step": pick.randint(4, TINY["steps"]), "training": pick.choice([None, True, False])}
     elif trigger == "length":
-        options["length"] = pick.randint(SMALL["max_seq_len"] + 1, 40)
+        options["length"] = pick.randint(QUICK["max_seq_len"] + 1, 40)
         study["score_length"] = pick.randint(options["length"], 48)
-    else:  # the validation text has 29 windows
+    else:  # the validation text has over 50 windows
         options["rows"] = pick.randint(3, 25)
     return options, study
 
@@ -99,7 +99,7 @@ def test_a_run_that_leaks_has_no_score_unless_asked_for_one(text):
     assert anyway.score[0] == run.evaluate(audit=False)["loss"] > 0
 
 
-def test_runs_that_were_stored_unaudited_or_by_a_worker_are_refused_too(text):
+def test_runs_that_were_stored_unaudited_or_by_a_worker_are_refused_too(text, shared_audits):
     specs = {"baseline": {}, "mine": LATE}
     study = archlab.compare(specs, text, audit=False, **QUICK | {"workers": 2})
     for found in (study, study.confirm(), archlab.load_study(study.id)):
@@ -108,7 +108,7 @@ def test_runs_that_were_stored_unaudited_or_by_a_worker_are_refused_too(text):
         archlab.compare(specs, text, **QUICK)
 
 
-def test_a_new_score_is_audited_at_its_own_length(text):
+def test_a_new_score_is_audited_at_its_own_length(text, shared_audits):
     mine = {"feed_forward": Planted, "kind": "pooling", "length": 30}
     study = archlab.compare({"baseline": {}, "mine": mine}, text, **QUICK)
     assert study.at_length(24).table.difference.notna()[1]
@@ -118,7 +118,7 @@ def test_a_new_score_is_audited_at_its_own_length(text):
     assert archlab.compare({"baseline": {}, "mine": mine}, text, **QUICK).table.equals(study.table)
 
 
-def test_a_leak_that_a_class_or_a_hook_opens_is_found(text):
+def test_a_leak_that_a_class_or_a_hook_opens_is_found(text, shared_audits):
     class Switched(archlab.FeedForward):
         on = False
 
@@ -170,11 +170,11 @@ class Experts(nn.Module):
 
 
 @pytest.mark.parametrize("noise", ["dropout", "by hand", "gaussian"])
-def test_noise_inside_experts_is_no_leak_and_hides_none(noise, text):
+def test_noise_inside_experts_is_no_leak_and_hides_none(noise, text, shared_audits):
     mine, how = {"feed_forward": Experts, "noise": noise}, QUICK | {"n_layers": 2, "dropout": 0.1}
     assert archlab.compare({"mine": mine}, text, **how).audits["mine"].passed
     with pytest.raises(archlab.ArchlabError, match=r"moves earlier logits \(train mode"):
-        archlab.compare({"mine": mine | {"room": 3}}, text, **how)
+        archlab.compare({"mine": mine | {"room": 2}}, text, **how)
 
 
 OPENED_BY_NOISE = {
@@ -260,7 +260,7 @@ class Joining(nn.Module):
 
 
 @pytest.mark.parametrize("options", [{}, {"faint": True}, {"start": 7, "stop": 9}])
-def test_a_branch_may_join_late_but_not_never(options, text):
+def test_a_branch_may_join_late_but_not_never(options, text, shared_audits):
     mine = {"feed_forward": Joining, **options}
     assert archlab.audit(archlab.build(vocab_size=9, **mine, **SMALL)).passed
     checks = archlab.compare({"mine": mine}, text, **QUICK).audits["mine"].checks.set_index("check")
@@ -325,7 +325,7 @@ def test_a_study_says_how_much_held_out_text_was_left_out(text):
         assert words.count("of the validation split. Those passages are left out") == 1
 
 
-def test_a_second_look_at_the_test_split_says_so(text):
+def test_a_second_look_at_the_test_split_says_so(text, shared_audits):
     def looks(study):
         return [
             "second look" in line for line in (" ".join(study.summary), repr(archlab.load_study(study.id)))
@@ -336,7 +336,7 @@ def test_a_second_look_at_the_test_split_says_so(text):
     assert looks(first) == [False, False]
     assert looks(study.confirm(3)) == looks(first.confirm([7, 8])) == [True, True]
     assert looks(study.confirm()) == [False, False]  # the first, asked for again
-    assert "second look" in first.at_length(8).caveats[0]
+    assert "second look" in first.at_length(4).caveats[0]
     tweaked = archlab.compare({"baseline": {}, "classic": {"dropout": 0.1}}, text, **QUICK)
     assert looks(tweaked.confirm()) == [True, True]
     shorter = archlab.compare({"baseline": {}, "classic": {}}, text, **QUICK | {"steps": 5})

@@ -15,7 +15,7 @@ import archlab
 from archlab.cli import main
 from archlab.studies.claims import Claim
 from archlab.workbook import findings
-from helpers import TINY
+from helpers import TINY, flags
 
 QUICK = TINY | {"tune": False, "audit": False, "workers": 1}
 ODD = "<script>a</script> $x$"
@@ -73,7 +73,7 @@ def test_an_open_outcome_says_why():
 
 
 def test_the_panel_runs_the_call_that_it_shows_and_draws_a_refused_leak(text):
-    panel = archlab.panel("classic", text, None, seeds=2, **QUICK | {"audit": True, "n_layers": 1})
+    panel = archlab.panel("classic", text, seeds=2, **QUICK | {"audit": True, "n_layers": 1})
     assert "Expect about" in panel.expected.value and panel.export.disabled
     panel.run.click()
     panel.thread.join()
@@ -92,8 +92,9 @@ def test_the_panel_runs_the_call_that_it_shows_and_draws_a_refused_leak(text):
 
 
 def test_the_panel_says_that_a_text_is_too_small_before_it_trains(text):
-    panel = archlab.panel("classic", text, "screen", d_model=8, n_layers=1, audit=False, minutes=7)
-    assert panel.numbers["minutes"].value == "7" and "up to 7 minutes" in panel.expected.value
+    panel = archlab.panel("classic", text, "screen", d_model=8, n_layers=1, audit=False, runs=7)
+    assert panel.numbers["runs"].value == "7" and "up to 7 runs" in panel.expected.value
+    assert "minutes" not in panel.numbers
     panel.warnings.observe(lambda _: panel.stop.click(), "value")
     panel.run.click()
     panel.thread.join()
@@ -102,9 +103,16 @@ def test_the_panel_says_that_a_text_is_too_small_before_it_trains(text):
     assert "Stopped" in panel.status.value and not panel.curves.value
 
 
+def test_the_panel_starts_at_the_standard_protocol(text):
+    size = {name: x for name, x in QUICK.items() if name != "protocol"}
+    panel = archlab.panel("classic", text, tokenizer="char", **size)
+    assert panel.protocol.value == "standard" and "up to 8 runs" in panel.expected.value
+    panel.protocol.value = ""
+    assert "protocol=None" in panel.call.value and "up to" not in panel.expected.value
+
+
 def test_the_shell_labels_variants_logs_progress_and_reopens(text, capsys, monkeypatch):
     monkeypatch.setenv("ARCHLAB_LOG_SECONDS", "0")
-    size = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
     own = ["--set", "wide", "d-ff=96", "--set", "old", "variant=classic", "--set", "old", "norm=layer"]
     common = ["--workers=1", "--json"]
     main(
@@ -116,7 +124,7 @@ def test_the_shell_labels_variants_logs_progress_and_reopens(text, capsys, monke
             "--seeds=2",
             "--no-tune",
             "--no-audit",
-            *size,
+            *flags(TINY),
             *common,
         ]
     )

@@ -9,9 +9,8 @@ from bs4 import BeautifulSoup
 
 import archlab
 from archlab.cli import main
-from archlab.studies import saved
 from archlab.studies.ladder import Ladder
-from helpers import TINY
+from helpers import TINY, runs_dir
 
 QUICK = TINY | {"tune": False, "audit": False, "workers": 1, "n_layers": 1, "seeds": 2}
 SAID = "switched off"
@@ -40,7 +39,7 @@ def assert_each_file_says_it_once(folder):
             assert judged.caveat.str.count(SAID).tolist() == [1] * len(judged), path.name
 
 
-def test_a_studys_caveat_is_in_its_card_files_listing_and_json(text, tmp_path, capsys):
+def test_a_studys_caveat_is_in_its_card_files_listing_and_json(text, tmp_path, capsys, only_svg):
     study = archlab.compare(["baseline", "classic"], text, **QUICK)
     (caveat,) = study.caveats
     assert_each_file_says_it_once(study.export(tmp_path / "paper").parent)
@@ -55,7 +54,7 @@ def test_a_studys_caveat_is_in_its_card_files_listing_and_json(text, tmp_path, c
     assert opened["caveats"] == [caveat] and SAID in opened["tried"][0]["caveat"]
 
 
-def test_a_ladder_and_an_ablation_carry_them(text, tmp_path):
+def test_a_ladder_and_an_ablation_carry_them(text, tmp_path, only_svg):
     size = {name: x for name, x in QUICK.items() if name != "steps"}
     ladder = archlab.compare(["baseline", "classic"], text, ladder={"steps": [2, 4]}, **size)
     ablation = archlab.ablate("baseline", {"activation": ["gelu", "relu"]}, text, **QUICK)
@@ -78,6 +77,6 @@ def test_a_caveat_of_one_rung_names_it(text):
 def test_a_study_that_was_stored_without_its_caveat_is_listed_with_it():
     stored = Path(__file__).parents[1] / "studies/format_1/adaptive.json"
     assert SAID not in stored.read_text("utf-8")
-    saved.folder().mkdir(parents=True)
-    shutil.copy(stored, saved.folder())
+    (folder := runs_dir() / ".studies").mkdir(parents=True)
+    shutil.copy(stored, folder)
     assert SAID in archlab.list_studies().caveats.item()

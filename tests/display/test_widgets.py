@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 
 import archlab
 from archlab.display import plots
-from archlab.display.report import verbatim
 from archlab.display.theme import png
 from archlab.workbook import widgets
 from archlab.workbook.inside import look_inside
@@ -60,7 +60,7 @@ def test_the_train_button_stops_and_the_prompt_box_finds_its_run(tmp_path):
     box.refresh.click()
     box.generate.click()
     expected = archlab.load_run(box.runs.value).generate("<b>", 200, temperature=0.8)
-    assert box.output.value == verbatim(expected) and "<b>" not in box.output.value
+    assert BeautifulSoup(box.output.value, "html.parser").text == expected and "<b>" not in box.output.value
 
 
 def test_users_text_stays_text_in_figures_and_tables(tmp_path, monkeypatch):

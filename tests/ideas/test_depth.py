@@ -10,14 +10,12 @@ import archlab
 from archlab.ideas.depth_as_time.analysis import dynamics
 from archlab.ideas.depth_as_time.generators import Offsets, time_embedding
 from archlab.ideas.depth_as_time.state_space import scan
-from archlab.model.cost import count_parameters
 from archlab.model.forward_pass import Mask
-from archlab.seeding import stream
-from helpers import SMALL, TINY, shaken
+from helpers import SMALL, TINY, count_parameters, rng, shaken
 
 PUBLISHED = {"vocab_size": 256, "d_model": 256, "n_layers": 6, "norm": "layer", "positions": "none"}
 PUBLISHED |= {"attention_bias": False, "tie_embeddings": False, "qk_norm": False}
-IDS, CAUSAL = torch.randint(20, (2, 9), generator=stream(0)), Mask(True)
+IDS, CAUSAL = torch.randint(20, (2, 9), generator=rng(0)), Mask(True)
 
 
 def model_of(variant, **settings):
@@ -90,7 +88,7 @@ def recurrence(u, rate):
 
 @given(st.sampled_from([1, 2, 31, 32, 33, 64, 100, 1060]), st.integers(0, 9))
 def test_the_scan_equals_its_recurrence_in_value_and_gradient(length, seed):
-    u, pull = torch.randn(2, 4, 2, length, generator=stream(seed), dtype=torch.float64)
+    u, pull = torch.randn(2, 4, 2, length, generator=rng(seed), dtype=torch.float64)
     inputs = (
         u.requires_grad_(),
         torch.tensor([-1e-4, -0.05, -2, -80], dtype=torch.float64, requires_grad=True),
@@ -104,7 +102,7 @@ def test_the_scan_equals_its_recurrence_in_value_and_gradient(length, seed):
 def test_the_state_space_layer_is_its_formula_and_stable_at_length_4096(bf16):
     layer = model_of("baseline", feed_forward="ssm", ssm_states=8).stack.blocks[0].feed_forward.own
     layer.interval.data[:2], layer.decay.data[:2] = torch.tensor([-30.0, 30.0]), torch.tensor([-30.0, 30.0])
-    x, interval = torch.randn(1, 4096, 16, generator=stream(0)).double(), F.softplus(layer.interval) + 1e-4
+    x, interval = torch.randn(1, 4096, 16, generator=rng(0)).double(), F.softplus(layer.interval) + 1e-4
     with torch.no_grad():
         h = recurrence((interval * layer.up(x)).permute(2, 0, 1), -interval * F.softplus(layer.decay))
         wanted = layer.out(h.permute(1, 2, 0)) + layer.skip * x
@@ -132,7 +130,7 @@ def test_generation_makes_its_weights_once_and_never_keeps_stale_ones(text, monk
 
 
 def test_lyapunov_exponents_of_a_linear_system():
-    rates, basis = torch.tensor([0.7, -0.2, -1.5]).double(), torch.randn(3, 3, generator=stream(0)).double()
+    rates, basis = torch.tensor([0.7, -0.2, -1.5]).double(), torch.randn(3, 3, generator=rng(0)).double()
     system = basis @ rates.diag() @ basis.inverse()
     found = dynamics.lyapunov_exponents(system.expand(10_000, 3, 3), 0.1)
     torch.testing.assert_close(found, (1 + 0.1 * rates).log() / 0.1, atol=5e-3, rtol=0)

@@ -8,9 +8,6 @@ import torch
 
 import archlab
 from archlab.ideas.depth_as_time.analysis.published import at_equal_time, curves, published
-from archlab.runs.job import Job
-from archlab.studies.sweeps import sweep
-from archlab.training import hardware
 
 SIZE = {"n_heads": 2, "n_layers": 2, "max_seq_len": 8, "batch_size": 4, "device": "cpu", "precision": "fp32"}
 FORMS = published(16)
@@ -18,7 +15,7 @@ FORMS = published(16)
 
 def test_a_run_read_early_is_a_shorter_run(text):
     runs = [FORMS["time-indexed"] | {"steps": steps, "seed": 0} for steps in (3, 6)]
-    found = sweep(runs, str(text), workers=1, eval_every=3, eval_tokens=64, **SIZE)
+    found = archlab.sweep(runs, str(text), workers=1, eval_every=3, eval_tokens=64, **SIZE)
     table = curves(found.assign(variant=["short", "long"]))
     short, long = (table[table.variant == name] for name in ("short", "long"))
     assert [*long.step] == [3, 6] and long.loss.iloc[0] == short.loss.item() != long.loss.iloc[1]
@@ -29,11 +26,8 @@ def test_a_run_read_early_is_a_shorter_run(text):
 
 
 def test_the_gates_first_step_is_that_of_a_plain_linear_layer_under_adam(text):
-    settings = FORMS["time-indexed"] | SIZE
-    job = Job.read(settings.pop("variant"), str(text), settings)
-    trainer = job.settled([hardware.describe_machine("cpu")]).trainer()
-    trainer.step()
-    layer = trainer.model.stack.own.gates.g[0]
+    run = archlab.train(corpus=text, **FORMS["time-indexed"] | SIZE | {"steps": 1})
+    layer = run.model.stack.own.gates.g[0]
     with torch.no_grad():
         plain = layer(torch.eye(65)) - layer.bias  # its matrix, which started at 0
     assert plain.abs().max().item() == pytest.approx(3e-4, rel=0.01)  # Adam's first step is its rate

@@ -11,15 +11,14 @@ from archlab.ideas.favor.features import draw_directions
 from archlab.ideas.favor.kernel import FavorKernel
 from archlab.model.forward_pass import Cache, Mask
 from archlab.model.transformer import bounded
-from archlab.seeding import stream
 from archlab.training.fast import computing
-from helpers import SMALL, shaken
+from helpers import SMALL, rng, shaken
 
 KINDS = ["independent", "orthogonal", "antithetic"]
 
 
 def qkv(length, scale=1.0, seed=0, width=8, dtype=torch.float64):
-    q, k, v = torch.randn(3, 2, 2, length, width, generator=stream(seed), dtype=torch.float64)
+    q, k, v = torch.randn(3, 2, 2, length, width, generator=rng(seed), dtype=torch.float64)
     return [x.to(dtype).requires_grad_() for x in (scale * q, scale * k, v)]
 
 
@@ -58,7 +57,7 @@ def test_equals_the_naive_twin_off_the_chunk_size(length, causal):
 )
 def test_equals_it_with_padding_and_windows_across_chunks_and_segments(length, window, count, causal, seed):
     inputs, kernel = qkv(length, seed=seed), FavorKernel(8, count if window else 11, window=window)
-    mask = Mask(causal, torch.rand(2, length, generator=stream(seed, "padding")) < 0.3)
+    mask = Mask(causal, torch.rand(2, length, generator=rng(seed + 1)) < 0.3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(favor, "_CHUNK", 6)
         patch.setitem(favor._SEGMENT, "cpu", 20)
@@ -89,12 +88,12 @@ def test_a_window_over_everything_is_softmax():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_estimate_is_unbiased(kind):
     x = torch.full((4,), 0.4)  # along the diagonal, where QR without R's signs is biased
-    estimates = (draw_directions(200_000, 4, kind, stream(0)) @ x).exp()
+    estimates = (draw_directions(200_000, 4, kind, rng(0)) @ x).exp()
     assert estimates.mean().item() == pytest.approx((x @ x / 2).exp().item(), rel=0.01)
 
 
 def test_rows_are_orthogonal_in_blocks_with_chi_lengths():
-    omega = draw_directions(8 * 500 + 3, 8, "orthogonal", stream(0))
+    omega = draw_directions(8 * 500 + 3, 8, "orthogonal", rng(0))
     blocks = F.normalize(omega[:-3], dim=1).view(-1, 8, 8)
     torch.testing.assert_close(blocks @ blocks.mT, torch.eye(8).expand(500, 8, 8))
     squares = omega.square().sum(1)
@@ -158,7 +157,7 @@ def test_padding_changes_nothing_whatever_it_holds(causal, window):
 @pytest.mark.parametrize("variant", ["favor", "favor-local"])
 def test_generation_keeps_a_state_of_one_size(variant):
     model = shaken(archlab.build(variant, vocab_size=20, **SMALL | {"max_seq_len": 120})).eval()
-    ids, cache, pieces, sizes = torch.randint(20, (2, 120), generator=stream(0)), Cache(), [], set()
+    ids, cache, pieces, sizes = torch.randint(20, (2, 120), generator=rng(0)), Cache(), [], set()
     with torch.no_grad():
         for piece in ids.tensor_split([3, 80, *range(81, 120)], 1):
             pieces.append(model.features(piece, cache=cache))
@@ -169,7 +168,7 @@ def test_generation_keeps_a_state_of_one_size(variant):
 
 
 def test_the_bound_holds_and_spares_short_vectors():
-    x = torch.randn(100, 16, generator=stream(0))
+    x = torch.randn(100, 16, generator=rng(0))
     assert (bounded(100 * x, 0.5).square().mean(-1).sqrt() <= 0.5).all()
     torch.testing.assert_close(bounded(x / 1000, 0.5), x / 1000)
 

@@ -6,9 +6,8 @@ import archlab
 from archlab.ideas.feedback import matrices as feedback
 from archlab.ideas.feedback.analysis.gradients import gradients
 from archlab.model.forward_pass import Mask
-from archlab.seeding import seeded, stream
 from archlab.training.loop import make_rule
-from helpers import SMALL, TINY, resolve, same_weights, shaken
+from helpers import SMALL, TINY, resolve, rng, same_weights, shaken
 
 SHAPE = SMALL | {"n_layers": 3, "tie_embeddings": False}
 SOURCES = [("features", 20), ("logits", 20), ("logits", 700)]  # the last is projected in chunks
@@ -16,7 +15,7 @@ SOURCES = [("features", 20), ("logits", 20), ("logits", 700)]  # the last is pro
 
 def setup(variant="favor", vocab_size=20, **settings):
     model = shaken(archlab.build(variant, vocab_size=vocab_size, **SHAPE | settings))
-    return model, *torch.randint(vocab_size, (2, 7, 13), generator=stream(0))
+    return model, *torch.randint(vocab_size, (2, 7, 13), generator=rng(0))
 
 
 def forward(model, ids, targets, source):
@@ -200,8 +199,8 @@ def test_resuming_restores_features_and_matrices(text, variant, monkeypatch, tmp
     with pytest.raises(ZeroDivisionError):
         archlab.train(variant, text, callbacks=[lambda _, row: 1 / (row["step"] - 7)], **settings)
     assert archlab.load_run(whole.id).feedback.keys() == whole.feedback.keys()
-    with seeded("the caller's own state"):
-        resumed = archlab.train(variant, text, **settings)
+    torch.manual_seed(99)  # the caller's own state
+    resumed = archlab.train(variant, text, **settings)
     assert same_weights(resumed.model, whole.model) and whole.feedback
     torch.testing.assert_close(resumed.feedback, whole.feedback, atol=0, rtol=0)
     assert resumed.history.drop(columns="seconds").equals(whole.history.drop(columns="seconds"))

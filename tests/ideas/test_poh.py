@@ -11,13 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import archlab
 from archlab import ArchlabError, HeadRouter, InnerLoopLogger, InnerStepRow, IterRefiner, PoHConfig, PoHStack
 from archlab.ideas.poh.analysis.passes import passes_used, routing_maps
-from archlab.model.cost import count_parameters, flops_per_token
+from archlab.model.cost import flops_per_token
 from archlab.model.forward_pass import Cache, Mask
-from archlab.seeding import seeded, stream
-from helpers import SMALL, TINY, shaken
+from helpers import SMALL, TINY, count_parameters, rng, shaken
 
 SHAPE = {"d_model": 16, "n_heads": 4, "d_ff": 24, "dropout": 0.0}
-X = torch.randn(3, 7, 16, generator=stream(0))
+X = torch.randn(3, 7, 16, generator=rng(0))
 PADDING = torch.arange(7) >= torch.tensor([[7], [4], [6]])
 NAMES = {
     "attention.qkv.": "self_attn.in_proj_",
@@ -30,7 +29,8 @@ NAMES = {
 
 
 def stack(depth=2, **changes):
-    with seeded(0):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
         return PoHStack(PoHConfig(**SHAPE | changes), depth)
 
 
@@ -50,7 +50,7 @@ def test_the_published_parameter_counts(positions, count):
     assert count_parameters(published) == count_parameters(IterRefiner(published, 3)) == count
 
 
-SCORES = torch.randn(12, 7, 7, generator=stream(1))
+SCORES = torch.randn(12, 7, 7, generator=rng(1))
 CAUSAL = nn.Transformer.generate_square_subsequent_mask(7)
 
 
@@ -163,7 +163,7 @@ def test_halting_equals_its_naive_twin_and_its_weights_sum_to_one():
 )
 def test_halted_tokens_cost_no_products_and_a_model_stays_causal(settings):
     model = halting(archlab.build("poh-full", vocab_size=20, **SMALL, **settings)).eval()
-    ids = torch.randint(20, (2, 16), generator=stream(0))
+    ids = torch.randint(20, (2, 16), generator=rng(0))
     with FlopCounterMode(display=False) as counter:
         logits = model(ids)
     steps = model.passes.own.steps

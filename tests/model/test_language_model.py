@@ -8,11 +8,9 @@ from torch import nn
 
 import archlab
 from archlab.diagnostics.measures import attention_maps, breakdown
-from archlab.model.config import ModelConfig
-from archlab.model.cost import count_parameters, flops_per_token
 from archlab.model.forward_pass import Mask
-from archlab.model.transformer import Block, Rotary, SoftmaxKernel, sinusoids
-from helpers import SMALL, same_weights, shaken
+from archlab.model.transformer import Rotary, SoftmaxKernel, sinusoids
+from helpers import SMALL, TINY, count_parameters, same_weights, shaken
 
 
 def test_classic_has_the_published_parameter_count():
@@ -21,20 +19,23 @@ def test_classic_has_the_published_parameter_count():
     assert breakdown(model).parameters.sum() == 3_478_784
 
 
-def test_flops_match_the_closed_form():
-    d, layers, length, vocab = 32, 3, 24, 50
-    model = archlab.build("classic", vocab_size=vocab, d_model=d, n_layers=layers, max_seq_len=length)
-    assert flops_per_token(model, length) == layers * (24 * d * d + 4 * length * d) + 2 * d * vocab
-    parts = breakdown(model).set_index("part").flops_per_token
+def test_flops_match_the_closed_form(text):
+    d, layers, length, vocab = 32, 3, 24, archlab.load_corpus(text).vocab_size
+    size = {"d_model": d, "n_layers": layers, "max_seq_len": length, "steps": 1}
+    run = archlab.train("classic", text, **TINY | size)
+    assert run.flops_per_token == layers * (24 * d * d + 4 * length * d) + 2 * d * vocab
+    assert run.parameters == count_parameters(run.model)
+    parts = breakdown(run.model).set_index("part").flops_per_token
     assert parts["attention scores"] == layers * 4 * length * d
-    assert parts.sum() == flops_per_token(model, length)
+    assert parts.sum() == run.flops_per_token
 
 
 @pytest.mark.parametrize(
     ("position", "activation"), list(itertools.product(["pre", "post"], ["gelu", "relu"]))
 )
 def test_block_equals_torchs_encoder_layer(position, activation):
-    block = shaken(Block(ModelConfig(**SMALL, norm="layer", norm_position=position, activation=activation)))
+    how = {"norm": "layer", "norm_position": position, "activation": activation}
+    block = shaken(archlab.build("classic", vocab_size=9, **how, **SMALL).stack.blocks[0])
     theirs = nn.TransformerEncoderLayer(
         16, 2, 64, 0.0, activation, batch_first=True, norm_first=position == "pre"
     )

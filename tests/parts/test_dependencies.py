@@ -66,8 +66,14 @@ WAYS = {
 }
 
 
+@pytest.fixture(scope="module")
+def plain_losses():
+    """By scale, so that each is trained once for all the ways."""
+    return {}
+
+
 @pytest.mark.parametrize("way", WAYS)
-def test_an_edit_to_a_helper_makes_a_new_run_however_it_is_reached(way, package, text):
+def test_an_edit_to_a_helper_makes_a_new_run_however_it_is_reached(way, package, text, plain_losses):
     def run(scale):
         package(scale)
         exec(WAYS[way], cell := {"__name__": "__main__"})
@@ -77,8 +83,10 @@ def test_an_edit_to_a_helper_makes_a_new_run_however_it_is_reached(way, package,
     first, edited, on_a_worker = run(1), run(9), run(3)
     assert run(1) == first and len({first[0], edited[0], on_a_worker[0]}) == 3
     for scale, found in ((9, edited), (3, on_a_worker)):
-        plain = archlab.train("baseline", text, activation=lambda x, by=scale: by * x.relu(), **EXACT)
-        assert found[1] == pytest.approx(plain.val_loss, abs=1e-5)
+        if scale not in plain_losses:
+            plain = archlab.train("baseline", text, activation=lambda x, by=scale: by * x.relu(), **EXACT)
+            plain_losses[scale] = plain.val_loss
+        assert found[1] == pytest.approx(plain_losses[scale], abs=1e-5)
 
 
 @pytest.mark.parametrize("way", ["getattr", "an import inside", "an inner module"])
@@ -312,12 +320,13 @@ def test_the_same_code_has_one_fingerprint_in_a_file_in_cells_and_in_a_function(
     assert len({Fingerprint(x).digest for x in (file["Mine"], cells["Mine"], enclosed["make"]())}) == 1
 
 
-def test_repeating_a_study_from_a_notebook_trains_nothing(tmp_path, text):
+def test_repeating_a_study_from_a_notebook_trains_nothing(tmp_path, text, no_pictures):
     script = f"""
 from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()
 shell.run_cell({SOURCE!r}, store_history=True).raise_error()
-import archlab
+import archlab, archlab.studies.export
+archlab.studies.export.rendered = lambda *_: b""
 archlab.register("mine", feed_forward=shell.user_ns["Mine"])
 archlab.compare(["mine"], {str(text)!r}, 2, tune=False, audit=False, workers=1, **{EXACT}).export("paper")
 """

@@ -167,7 +167,9 @@ class Pulled(Plain):
 )
 def test_each_call_adds_its_auxiliary_loss_to_the_gradient_and_not_to_the_score(text, settings, calls):
     archlab.register("mine", kernel=Pulled)
-    ours, theirs = (trainer(name, text, grad_clip=0, **settings) for name in ("mine", "baseline"))
+    ours, theirs = (
+        trainer(name, text, grad_clip=0, max_seq_len=4, **settings) for name in ("mine", "baseline")
+    )
     assert ours.step()["loss"] == pytest.approx(theirs.step()["loss"], abs=1e-5)
     assert {float(part.far.grad) for part in ours.model.modules() if isinstance(part, Pulled)} == {
         6.0 * calls

@@ -35,8 +35,7 @@ def test_the_null_idea_trains_as_baseline_does(slot, text, shared_store):
     ours, theirs = (archlab.train(name, text, **EXACT) for name in ("null", "baseline"))
     assert ours.id != theirs.id and ours.parameters == theirs.parameters
     assert ours.flops_per_token == theirs.flops_per_token
-    # torch's Muon rounds to bf16, and any Muon treats three matrices a little unlike one that is fused.
-    near = 2e-2 if slot in ("optimizer", "mixer", "block", "model", "layers") else 1e-3
+    near = 2e-2 if slot == "optimizer" else 1e-3  # torch's Muon rounds to bf16
     assert [*ours.history.loss, ours.val_loss] == pytest.approx(
         [*theirs.history.loss, theirs.val_loss], abs=near
     )
@@ -62,13 +61,15 @@ def test_a_documented_example_goes_through_compare(cell, text, monkeypatch, caps
         return
     name = re.search(r'register\("(.*?)"', cell)[1]
     study = compare([name], text, **QUICK | {"n_layers": 4 if name == "hybrid" else 2, "steps": 25})
-    assert study.baseline == "baseline" and not study.caveats and study.audits[name].passed
+    assert study.baseline == "baseline" and study.audits[name].passed
+    own_start = ["Caveat on llama: llama sets its own starting weights"] * (name == "llama")
+    assert [caveat.partition(",")[0] for caveat in study.caveats] == own_start
     assert study.table["mean"].max() < 2.7  # of 3.1 at the start
     assert study.table["mean"].nunique() == 2
 
 
 @pytest.mark.parametrize("slot", ["mixer", "block", "model"])
-def test_under_adamw_separate_projections_train_exactly_as_fused_ones(slot, text):
+def test_under_adamw_separate_projections_train_exactly_as_fused_ones(slot, text, shared_store):
     ours, theirs = (
         archlab.train("baseline", text, optimizer="adamw", **EXACT, **x) for x in ({slot: NULL[slot]}, {})
     )
@@ -277,15 +278,14 @@ def test_a_task_is_learned_scored_and_prompted_in_ids():
     assert archlab.train("baseline", task=copy_task, vocab_size=9, **EXACT).model.vocab_size == 9
 
 
-def test_a_runs_own_settings_repeat_it(text):
+def test_a_runs_own_settings_repeat_it(text, tmp_path, monkeypatch):
     archlab.register("all", layers=NULL["layers"], loss=NULL["loss"], kernel=NULL["kernel"])
     run = archlab.train("all", text, sharpness=2.0, **EXACT)
     assert archlab.train("all", text, **run.settings).id == run.id
     assert "mixer=Mixer@" in archlab.list_runs().changes[0]
-    again = Job.read("all", text, run.settings).trainer()
-    while not again.over():
-        again.step()
-    assert same_weights(again.model, run.model)
+    monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "other"))
+    again = archlab.train("all", text, **run.settings)
+    assert again.path != run.path and same_weights(again.model, run.model)
 
 
 def optimizer_of(text, optimizer, **more):

@@ -2,8 +2,8 @@
 
 import pytest
 
+import archlab
 from archlab.runs import numerics
-from archlab.runs.job import Job
 from helpers import TINY
 
 
@@ -14,7 +14,8 @@ def test_an_edit_to_archlab_renames_the_runs_that_it_can_reach(edited, renamed, 
     def ids():
         own = {"activation": lambda x: x.tanh()}
         asked = {"baseline": ("baseline", {}), "geometric": ("geometric", {}), "own": ("baseline", own)}
-        return {name: Job.read(variant, text, TINY | more).id for name, (variant, more) in asked.items()}
+        short = TINY | {"steps": 1}
+        return {name: archlab.train(base, text, **short, **more).id for name, (base, more) in asked.items()}
 
     before = ids()
     if edited == "core":

@@ -9,10 +9,8 @@ import torch
 
 import archlab
 import null_ideas
-from archlab.files import runs_dir
-from archlab.runs import train as train_module
 from archlab.training.loop import Trainer
-from helpers import ROOT, TINY, prose, python, same_weights
+from helpers import ROOT, TINY, on_threads, prose, python, runs_dir, same_weights, threads_of_a_step
 from own_layers import Plain, Remembering, Tempered
 
 HARD = TINY | {"steps": 20, "dropout": 0.1, "attention_dropout": 0.1, "grad_accum": 2}
@@ -96,15 +94,13 @@ def test_ctrl_c_inside_a_step_loses_nothing(text, monkeypatch):
     assert_as_if_never_stopped(run, text, monkeypatch)
 
 
-def test_a_resume_keeps_the_thread_count_that_the_run_began_with(text):
-    usual, seen = torch.get_num_threads(), []
-    torch.set_num_threads(1)
-    try:
-        stopped(text, 3)
-    finally:
-        torch.set_num_threads(usual)
-    archlab.train(corpus=text, callbacks=[lambda *_: seen.append(torch.get_num_threads())], **HARD)
-    assert set(seen) == {1} and torch.get_num_threads() == usual
+@pytest.mark.parametrize(("began", "later"), [(1, 2), (2, 1)])
+def test_a_resume_keeps_the_thread_count_that_the_run_began_with(text, began, later):
+    large = TINY | {"d_model": 256, "batch_size": 24}  # since a smaller run never takes two
+    for available in (began, later):
+        with on_threads(available):
+            assert threads_of_a_step(text, **large) == began and torch.get_num_threads() == available
+    assert archlab.list_runs().step.tolist() == [2]
 
 
 def damage(path, how):
@@ -146,11 +142,9 @@ def test_a_damaged_finished_run_is_named_and_rebuilt(text, name):
 def test_asking_again_trains_nothing_and_any_real_change_is_a_new_run(text, tmp_path, monkeypatch):
     first = archlab.train(corpus=text, **TINY)
     copy = shutil.copy(text, tmp_path / "copy.txt")
-    with monkeypatch.context() as patch:
-        patch.setattr(train_module, "Trainer", None)
-        for corpus, extra in ((text, {}), (copy, {"d_ff": 64, "seed": 0}), (archlab.load_corpus(text), {})):
-            again = archlab.train(corpus=corpus, **TINY | extra)
-            assert (again.id, again.train_seconds) == (first.id, first.train_seconds)
+    for corpus, extra in ((text, {}), (copy, {"d_ff": 64, "seed": 0}), (archlab.load_corpus(text), {})):
+        again = archlab.train(corpus=corpus, callbacks=[lambda *_: pytest.fail("trained")], **TINY | extra)
+        assert (again.id, again.train_seconds) == (first.id, first.train_seconds)
     for change in ({"seed": 1}, {"lr": 0.001}, {"fast": False}, {"tokenizer": "byte"}):
         archlab.train(corpus=text, **TINY | change)
     text.write_text(prose(seed=1), "utf-8")

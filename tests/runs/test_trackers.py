@@ -8,9 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import archlab
-from archlab.files import runs_dir
 from archlab.runs.trackers import tracking
-from helpers import TINY
+from helpers import TINY, runs_dir
 
 
 def curves(folder):

@@ -11,7 +11,7 @@ from archlab.tasks.language import LanguageTask
 from archlab.training import hardware
 from archlab.training.optimizers import lr_at
 from archlab.variant.settings import Settings
-from helpers import TINY, resolve, same_weights
+from helpers import TINY, on_threads, resolve, same_weights, threads_of_a_step
 
 
 def test_our_loop_follows_an_independent_model_and_loop(text):
@@ -162,8 +162,18 @@ def test_precision_is_bf16_only_where_every_machine_has_it(text, monkeypatch):
     assert hardware.settle(Settings(precision="bf16"), [emulated]).precision == "bf16"
     with pytest.raises(archlab.ArchlabError, match="mix cpu and cuda"):
         hardware.settle(Settings(), [native, native | {"device": "cuda"}])
-    monkeypatch.setattr(hardware, "_cpu", lambda: {"avx2": True})
+    monkeypatch.setattr(hardware, "cpu_facts", lambda: {"avx2": True})
     assert archlab.train(corpus=text, **TINY).settings["precision"] == "fp32"
+
+
+@pytest.mark.parametrize(("batch_size", "threads"), [(4, 1), (5, 2)])
+def test_a_small_run_trains_on_one_thread(text, batch_size, threads):
+    with on_threads(2):
+        assert threads_of_a_step(text, batch_size=batch_size, device="cpu") == threads
+        assert torch.get_num_threads() == 2
+    run = archlab.load_run(archlab.list_runs().id.item())
+    flops = 3 * run.flops_per_token * batch_size * run.settings["max_seq_len"]
+    assert (flops < 1.5e9) == (threads == 1) and run.hardware["threads"] == threads
 
 
 def test_a_callback_that_edits_the_weights_stores_nothing_of_it(text):

@@ -11,7 +11,7 @@ import archlab
 from archlab import ArchlabError
 from archlab.cli import main
 from archlab.studies.ablation import _by_pieces
-from helpers import TINY, resolve
+from helpers import TINY, flags, resolve
 from null_ideas import FeedForward
 
 QUICK = TINY | {
@@ -29,7 +29,7 @@ def leaky(x, slope=0.0):
 
 
 @pytest.mark.usefixtures("shared_store")
-def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path):
+def test_each_value_is_trained_on_the_same_seeds_and_judged(text, tmp_path, only_svg):
     archlab.register("leaky", activation=leaky)
     found = archlab.ablate("leaky", {"slope": [0.0, 0.5, 1.0]}, text, **QUICK)
     table = found.table.set_index("variant")
@@ -82,15 +82,14 @@ def test_a_mistake_is_refused(arguments, words):
 
 @pytest.mark.usefixtures("shared_store")
 def test_the_shell_ablates(text, capsys):
-    flags = [x for name, value in TINY.items() for x in (f"--{name.replace('_', '-')}", str(value))]
-    flags += ["--corpus", str(text), "--seeds", "2", "--workers", "1", "--no-audit", "--no-tune"]
-    main(["ablate", "baseline", "--vary", "activation=relu,gelu", "--json", *flags])
+    common = [*flags(TINY | {"corpus": text, "seeds": 2, "workers": 1}), "--no-audit", "--no-tune"]
+    main(["ablate", "baseline", "--vary", "activation=relu,gelu", "--json", *common])
     rows = json.loads(capsys.readouterr().out)["table"]
     assert [(row["activation"], row["verdict"] == "control") for row in rows] == [
         ("relu", True),
         ("gelu", False),
     ]
-    main(["ablate", "known-gelu", "known-alibi", *flags])
+    main(["ablate", "known-gelu", "known-alibi", *common])
     assert "known-gelu + known-alibi" in capsys.readouterr().out
 
 

@@ -7,7 +7,6 @@ from scipy import stats
 
 import archlab
 from archlab.studies.claims import Claim, lowers_loss
-from archlab.studies.statistics import judge
 from archlab.workbook import page as page_module
 from archlab.workbook.findings import readable
 
@@ -58,7 +57,7 @@ def test_the_margin_settles_a_claim_only_where_a_study_says_equivalent():
     claim, seen = lowers_loss("s", "src", "t"), set()
     for differences in np.random.default_rng(0).normal(0, 0.012, (60, 4)):
         scores = {"variant": [*"aaaabbbb"], "seed": [0, 1, 2, 3] * 2, "score": [0, 0, 0, 0, *differences]}
-        found, row = judge(pd.DataFrame(scores), "a").iloc[0], claim.assess(differences)
+        found, row = archlab.judge(pd.DataFrame(scores), "a").iloc[0], claim.assess(differences)
         if found.ci_low < 0 < found.ci_high:
             seen.add(
                 (found.verdict, row["outcome"], readable(pd.DataFrame([row])).outcome[0].partition(" (")[2])

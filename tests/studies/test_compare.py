@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import archlab
-from archlab.model.cost import count_parameters
 from archlab.runs import train as train_module
 from archlab.runs.job import Job
 from archlab.studies import timing
-from helpers import TINY
+from helpers import TINY, count_parameters
 
 HERE = TINY | {"workers": 1}
 FAST = HERE | {"tune": False, "audit": False}
@@ -16,7 +15,8 @@ FAST = HERE | {"tune": False, "audit": False}
 
 def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
     variants = {"baseline": {}, "same": {}, "classic": {"d_model": 2, "n_heads": 1}}
-    study = archlab.compare(variants, text, 3, **HERE | {"steps": 30})
+    size = HERE | {"steps": 30, "n_layers": 1}
+    study = archlab.compare(variants, text, 3, **size)
     assert list(study.table.verdict) == ["control", "equivalent", "worse"]
     assert (study.table[["parameters", "flops_per_token", "train_seconds"]] > 0).all(axis=None)
     assert all(report.passed for report in study.audits.values()) and len(study.audits) == 3
@@ -37,7 +37,7 @@ def test_a_study_tunes_pairs_judges_and_confirms(text, monkeypatch):
 
     monkeypatch.setattr(train_module, "Trainer", None)
     monkeypatch.setattr("archlab.studies.audits.audit", None)
-    assert archlab.compare(variants, text, 3, **HERE | {"steps": 30}).confirm().table.equals(confirmed.table)
+    assert archlab.compare(variants, text, 3, **size).confirm().table.equals(confirmed.table)
 
 
 def test_a_variants_own_rate_is_where_its_search_starts_or_is_kept(text):

@@ -18,17 +18,16 @@ import pytest
 import torch
 
 import archlab
-from archlab.files import runs_dir
 from archlab.runs.job import Job
 from archlab.studies import cluster as cluster_module
 from archlab.studies import executors
 from archlab.training import hardware
-from helpers import ROOT, TINY, python, same_weights, wait_until
+from helpers import ROOT, TINY, prose, python, runs_dir, same_weights, wait_until
 from null_ideas import NULL
 from own_layers import Plain
 
 RUNS = [{"seed": seed} for seed in range(3)]
-SLOW = TINY | {"steps": 150, "dropout": 0.1}
+SLOW = TINY | {"steps": 150, "dropout": 0.1, "n_layers": 1}
 ENDLESS = [{"seed": 0}, {"seed": 1, "steps": 10**7}, {"seed": 2, "steps": 10**7}, {"seed": 3}]
 
 
@@ -38,11 +37,12 @@ def no_workers_left():
     executors.dismiss_workers()
 
 
-def in_series(text, monkeypatch):
-    """The same sweep in this process and in another store, with one worker's threads."""
-    n_threads = archlab.load_run(archlab.list_runs().id[0]).hardware["threads"]
-    with monkeypatch.context() as patch, hardware.threads(n_threads):
-        patch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-series")
+@pytest.fixture(scope="module")
+def in_series(tmp_path_factory):
+    """The same sweep in this process and in another store."""
+    (text := tmp_path_factory.mktemp("series") / "notes.txt").write_text(prose(), "utf-8", newline="\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ARCHLAB_RUNS", str(text.with_name("runs")))
         return archlab.sweep(RUNS, text, workers=1, **SLOW)
 
 
@@ -87,7 +87,7 @@ def local_workers():
     return [pid for pool in executors._pools.values() for pid in pool._processes]
 
 
-def test_a_killed_local_worker_changes_nothing_and_a_repeat_starts_none(text, monkeypatch):
+def test_a_killed_local_worker_changes_nothing_and_a_repeat_starts_none(text, monkeypatch, in_series):
     survivors = []
 
     def kill():
@@ -101,7 +101,7 @@ def test_a_killed_local_worker_changes_nothing_and_a_repeat_starts_none(text, mo
     ):
         table = archlab.sweep(RUNS, text, workers=2, **SLOW)
     assert survivors[0] in local_workers()
-    assert results(table) == results(in_series(text, monkeypatch))
+    assert results(table) == results(in_series)
     monkeypatch.setattr(executors, "_submit", None)
     assert archlab.sweep(RUNS, text, workers=2, **SLOW).equals(table)
 
@@ -296,8 +296,7 @@ def test_a_cluster_trains_a_class_from_a_cell_and_sees_an_edit(dask, text, monke
         monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-there")
         there = archlab.sweep([{"variant": "mine"}], text, cluster=dask.address, **TINY)
         monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-here")
-        with hardware.threads(1):
-            assert archlab.train("mine", text, **TINY).val_loss == there.score[0]
+        assert archlab.train("mine", text, **TINY).val_loss == there.score[0]
 
 
 def test_a_cluster_takes_every_slot(dask, monkeypatch, tmp_path):
@@ -319,13 +318,12 @@ def test_a_cluster_takes_up_a_local_checkpoint(dask, text, monkeypatch):
             raise KeyboardInterrupt
         return {"local": 1}
 
-    with hardware.threads(1), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         archlab.train(corpus=text, callbacks=[stop], **TINY)
     run = archlab.load_run(archlab.sweep([{}], text, cluster=dask.address, split="test", **TINY).run_id[0])
     assert run.history.local.sum() == 4 and run.has_score("test") and not list(run.path.glob("checkpoint*"))
     monkeypatch.setenv("ARCHLAB_RUNS", f"{runs_dir()}-other")
-    with hardware.threads(1):
-        assert same_weights(run.model, archlab.train(corpus=text, **TINY).model)
+    assert same_weights(run.model, archlab.train(corpus=text, **TINY).model)
 
 
 def test_a_worker_with_other_numerics_is_refused(dask, text, monkeypatch):
@@ -334,7 +332,7 @@ def test_a_worker_with_other_numerics_is_refused(dask, text, monkeypatch):
         archlab.sweep(RUNS, text, cluster=dask.address, **TINY)
 
 
-def test_a_killed_dask_worker_changes_nothing(dask, text, monkeypatch):
+def test_a_killed_dask_worker_changes_nothing(dask, text, in_series):
     with (
         pytest.warns(archlab.ArchlabWarning, match="a worker died") as warned,
         meanwhile(lambda: dask.training() == 2, dask.workers[0].kill),
@@ -342,7 +340,7 @@ def test_a_killed_dask_worker_changes_nothing(dask, text, monkeypatch):
         table = archlab.sweep(RUNS, text, cluster=dask.address, **SLOW)
     assert dask.workers[0].wait() == -signal.SIGKILL
     assert sum("a worker died" in str(warning.message) for warning in warned) == 1
-    assert results(table) == results(in_series(text, monkeypatch))
+    assert results(table) == results(in_series)
 
 
 def test_when_every_worker_leaves_the_checkpoint_is_home_and_a_slurm_job_takes_it_up(

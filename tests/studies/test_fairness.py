@@ -122,13 +122,12 @@ def test_a_built_in_choice_ablates_a_part_and_a_studys_choice_is_for_the_others(
 @pytest.mark.parametrize("how", [{"size": "tiny"}, {"equal": "parameters"}])
 def test_a_registered_size_is_not_replaced_in_silence(how, text):
     archlab.register("wide", d_model=32)
+    short = {"tune": False, "audit": False, "workers": 1, "steps": 1, "n_layers": 1}
     with pytest.raises(archlab.ArchlabError, match="wide was registered with"):
-        archlab.compare(
-            ["baseline", "wide"], text, 2, tune=False, audit=False, workers=1, steps=1, n_layers=1, **how
-        )
+        archlab.compare(["baseline", "wide"], text, 2, protocol=None, **short, **how)
 
 
-def test_a_weak_twin_is_named_in_the_verdict(text, tmp_path):
+def test_a_weak_twin_is_named_in_the_verdict(text, tmp_path, no_pictures):
     study = archlab.compare({"mine": {"mixer": Mixer}}, text, **UNTUNED)
     (caveat,) = study.caveats
     assert "its twin mixer-twin" in caveat and caveat in repr(study)

@@ -24,8 +24,7 @@ def test_plain_attention_is_equivalent_to_its_twin_and_none_at_all_is_worse(text
     archlab.register("kernel", kernel=Plain)
     archlab.register("mixer", mixer=Mixer)
     archlab.register("deaf", kernel=Deaf)
-    # AdamW, since Muon treats one fused matrix and three separate ones differently.
-    options = QUICK | {"steps": 60, "optimizer": "adamw", "tune": False}
+    options = QUICK | {"steps": 60, "n_layers": 1, "tune": False}
     table = archlab.compare(["kernel", "mixer", "deaf"], text, 5, **options).table.set_index("variant")
     assert table[["twin", "twin_verdict"]].dropna().T.to_dict("list") == {
         "kernel": ["baseline", "equivalent"],

@@ -19,11 +19,10 @@ from torch import nn
 
 import archlab
 from archlab.model.code import KNOWN
-from archlab.studies import saved
 from archlab.studies.live import LIVE, LiveRuns, StoppedError
 from archlab.training.loop import Trainer
 from archlab.variant.registry import REGISTERED
-from helpers import TINY
+from helpers import TINY, runs_dir
 
 QUICK = TINY | {"tune": False, "audit": False, "workers": 1, "n_layers": 1}
 GAINS = torch.tensor([0.5, 2.0])
@@ -194,7 +193,7 @@ def test_the_exported_script_repeats_the_study_elsewhere(text, tmp_path):
     variants["from a file"] = {"activation": f"{tmp_path}/mine.py:act"}
     variants |= {"tanh": {"activation": lambda x: x.tanh()}, "sin": {"activation": lambda x: x.sin()}}
     variants |= {f"made {n}": {"activation": made_from(act)} for n, act in enumerate((torch.cos, F.elu))}
-    study = archlab.compare(variants, text, [3, 5], **QUICK).confirm()
+    study = archlab.compare(variants, text, [3, 5], **QUICK | {"steps": 4}).confirm()
     script = study.export(tmp_path / "paper").with_name("repeat.py")
     for name in ("helping.py", "mine.py"):
         (tmp_path / name).unlink()
@@ -217,7 +216,7 @@ def test_source_that_was_edited_since_it_ran_is_not_passed_off_as_the_studys(tex
 
 
 def test_damaged_and_newer_files_are_named_and_left_alone(study):
-    path = saved.folder() / f"{study.id}.json"
+    path = runs_dir() / ".studies" / f"{study.id}.json"
     record = json.loads(path.read_text())
     for content, message in [
         ("{", "not a whole saved study"),
@@ -227,7 +226,7 @@ def test_damaged_and_newer_files_are_named_and_left_alone(study):
             "not a whole saved study",
         ),
         (json.dumps(record | {"result": {"runs": {}}}), "not a whole saved study"),
-        (json.dumps(record | {"format": 3}), "study format 3"),
+        (json.dumps(record | {"format": 99}), "study format 99"),
     ]:
         path.write_text(content)
         with pytest.raises(archlab.ArchlabError, match=message):
@@ -239,7 +238,11 @@ def test_damaged_and_newer_files_are_named_and_left_alone(study):
     assert path.read_text() == content
 
 
-STORED = Path(__file__).parent  # the files of format_1/ and format_2/ are never regenerated
+STORED = Path(__file__).parent  # the files of format_*/ are never regenerated
+
+
+# The rule that gave these two their intervals is gone, so only their files hold those.
+OF_AN_EARLIER_RULE = {STORED / "format_1/adaptive.json", STORED / "format_2/minutes.json"}
 
 
 @pytest.mark.parametrize(
@@ -247,11 +250,26 @@ STORED = Path(__file__).parent  # the files of format_1/ and format_2/ are never
 )
 def test_stored_studies_open_and_their_runs_give_the_verdicts_that_they_hold(path):
     study, result = archlab.load_study(path), json.loads(path.read_text())["result"]
-    stored = result.get("table") or result["verdicts"]
-    for table in (study.table, replace(study, saved_table=None).table):
-        assert table.verdict.tolist() == stored["verdict"]
-        assert table.ci_high[1:].tolist() == pytest.approx(stored["ci_high"][1:])
+    stored, afresh = result.get("table") or result["verdicts"], replace(study, saved_table=None).table
+    assert study.table.verdict.tolist() == afresh.verdict.tolist() == stored["verdict"]
+    for table in [study.table] if path in OF_AN_EARLIER_RULE else [study.table, afresh]:
+        for column in ("difference", "ci_low", "ci_high"):
+            assert table[column][1:].tolist() == pytest.approx(stored[column][1:])
     assert "nats" in study.summary[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "asked"),
+    [
+        ("format_1/fixed", "protocol=None"),
+        ("format_2/seeds", "protocol=None"),
+        ("format_2/minutes", "protocol='screen'"),
+        ("format_3/seeds", "protocol=None"),
+        ("format_3/flops", "runs=4"),
+    ],
+)
+def test_a_stored_studys_script_asks_for_what_it_had(name, asked):
+    assert asked in archlab.load_study(STORED / f"{name}.json").request.script.text()
 
 
 def test_a_later_rule_does_not_change_a_saved_verdict(study, monkeypatch):
@@ -266,8 +284,8 @@ def test_a_later_rule_does_not_change_a_saved_verdict(study, monkeypatch):
 def edited_format_1(name, edit):
     record = json.loads((STORED / "format_1" / f"{name}.json").read_text())
     edit(record)
-    saved.folder().mkdir(parents=True)
-    (saved.folder() / f"{record['id']}.json").write_text(json.dumps(record))
+    (folder := runs_dir() / ".studies").mkdir(parents=True)
+    (folder / f"{record['id']}.json").write_text(json.dumps(record))
     return record["id"]
 
 

@@ -9,8 +9,7 @@ from filelock import FileLock
 
 import archlab
 from archlab.cli import main
-from archlab.files import runs_dir
-from helpers import ROOT, TINY, prose
+from helpers import ROOT, TINY, prose, runs_dir
 
 SHORT = TINY | {"steps": 2}
 FIXED = SHORT | {"tune": False, "audit": False, "workers": 1}
@@ -47,8 +46,8 @@ def test_only_what_no_study_needs_is_listed_and_it_is_deleted_only_when_asked(te
 
 def test_a_study_keeps_the_runs_that_tuned_and_scouted_it(text):
     variants = {"baseline": {}, "sgd": {"optimizer": "sgd"}}
-    options = SHORT | {"tokenizer": "char", "audit": False, "workers": 1}
-    study = archlab.compare(variants, text, 4, protocol="screen", **options)
+    options = SHORT | {"protocol": "screen", "tokenizer": "char", "audit": False, "workers": 1}
+    study = archlab.compare(variants, text, 4, **options)
     assert len(archlab.list_runs()) > len(study.runs)
     assert freed() == ([], 0)
 

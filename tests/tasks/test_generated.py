@@ -6,16 +6,15 @@ from scipy import stats
 
 import archlab
 from archlab.diagnostics.measures import recall_by_distance
-from archlab.seeding import stream
 from archlab.tasks.generated import IGNORED, Generated, kendall_tau, recall_examples, sorting_examples
-from helpers import TINY
+from helpers import TINY, rng
 
 words = Generated("any").tokenizer.state.__getitem__
 
 
 @given(st.integers(1, 8), st.integers(0, 20), st.integers(0, 99))
 def test_each_query_is_answered_by_its_earlier_value(pairs, spare, seed):
-    for inputs, targets in zip(*recall_examples(3, 3 * pairs + spare, pairs, stream(seed)), strict=True):
+    for inputs, targets in zip(*recall_examples(3, 3 * pairs + spare, pairs, rng(seed)), strict=True):
         stored = dict(inputs[: 2 * pairs].view(-1, 2).tolist())
         asked = {int(key): int(value) for key, value in zip(inputs, targets, strict=True) if value != IGNORED}
         assert asked == stored and len(stored) == pairs and (targets[: 2 * pairs] == IGNORED).all()
@@ -23,13 +22,13 @@ def test_each_query_is_answered_by_its_earlier_value(pairs, spare, seed):
 
 @given(st.integers(2, 64), st.integers(0, 99))
 def test_targets_are_ranks(items, seed):
-    for row in zip(*sorting_examples(2, items, stream(seed)), strict=True):
+    for row in zip(*sorting_examples(2, items, rng(seed)), strict=True):
         values, ranks = ([int(words(i)[1:]) for i in part] for part in row)
         assert ranks == [sorted(values).index(value) for value in values] and len(set(ranks)) == items
 
 
 def test_kendalls_tau_equals_scipys_with_ties():
-    a, b = torch.randint(5, (2, 20, 9), generator=stream(0))
+    a, b = torch.randint(5, (2, 20, 9), generator=rng(0))
     wanted = [stats.kendalltau(x, y).statistic for x, y in zip(a, b, strict=True)]
     assert kendall_tau(a, b).tolist() == pytest.approx(wanted, abs=1e-6)
 

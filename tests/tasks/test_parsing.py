@@ -11,7 +11,6 @@ from udtools import udeval
 import archlab
 from archlab import ArchlabError, ArchlabWarning
 from archlab.cli import main
-from archlab.model.cost import count_parameters
 from archlab.runs.job import Job
 from archlab.runs.migrate import as_scored
 from archlab.runs.parsers import parser_settings
@@ -19,7 +18,7 @@ from archlab.tasks.parsing.conllu import read_conllu
 from archlab.tasks.parsing.grammar import generated_conllu
 from archlab.tasks.parsing.task import ParsingTask
 from archlab.tasks.parsing.treebank import load_treebank
-from helpers import same_weights
+from helpers import count_parameters, same_weights
 
 REAL_DATA = Path(os.environ.get("ARCHLAB_DATA", "nowhere"))
 SMALL = {"d_model": 32, "n_layers": 1, "steps": 40, "batch_size": 4, "device": "cpu"}

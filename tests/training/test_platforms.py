@@ -15,11 +15,10 @@ import archlab
 from archlab import files
 from archlab.model import transformer
 from archlab.runs.job import Job
-from archlab.seeding import seeded, stream
 from archlab.training import fast, hardware
 from archlab.training.fast import attention, loss
 from archlab.training.hardware import memory_limits
-from helpers import DISTINCT_NETWORKS, SMALL, TINY
+from helpers import DISTINCT_NETWORKS, SMALL, TINY, rng
 
 
 class NoFloat64(TorchDispatchMode):
@@ -59,11 +58,11 @@ def test_no_model_puts_float64_on_its_device(variant, monkeypatch):
     ],
 )
 def test_attention_with_dropout_is_written_out_for_mps(options, monkeypatch):
-    q, k, v = torch.randn(3, 2, 2, 5, 4, generator=stream(0))
-    with seeded(0):
-        expected = F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, **options)
-    with seeded(0):
-        torch.testing.assert_close(attention.with_dropout(q, k, v, dropout_p=0.3, **options), expected)
+    q, k, v = torch.randn(3, 2, 2, 5, 4, generator=rng(0))
+    torch.manual_seed(0)
+    expected = F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, **options)
+    torch.manual_seed(0)
+    torch.testing.assert_close(attention.with_dropout(q, k, v, dropout_p=0.3, **options), expected)
     monkeypatch.setitem(fast._ON_MPS, F.scaled_dot_product_attention, lambda *_, **__: "ours")
     with fast.computing(torch.device("mps"), fast=False):
         assert F.scaled_dot_product_attention(q, k, v, dropout_p=0.3) == "ours"
@@ -89,7 +88,7 @@ def test_a_step_reads_from_its_device_once(variant, text):
 
 
 def test_the_fused_loss_ignores_targets_without_reading_them():
-    x, weight = (torch.randn(rows, 8, generator=stream(rows), requires_grad=True) for rows in (30, 50))
+    x, weight = (torch.randn(rows, 8, generator=rng(rows), requires_grad=True) for rows in (30, 50))
     target = torch.arange(30).where(torch.arange(30) % 3 > 0, -100)
     both = (
         loss._ChunkedLoss.apply(x, weight, target, torch.float32),
@@ -103,10 +102,10 @@ def test_the_stand_ins_for_an_older_torch_agree_with_this_one(monkeypatch):
     torch.testing.assert_close(transformer._written_out(*given), transformer.linear_cross_entropy(*given))
     with fast._Forms({transformer._written_out: lambda *_: "ours"}):
         assert transformer._written_out(*given) == "ours"
-    usual = hardware._cpu()
+    usual = hardware.cpu_facts()
     older = SimpleNamespace(_is_avx512_bf16_supported=torch.cpu._is_avx512_bf16_supported)
     monkeypatch.setattr(torch, "cpu", older)
-    assert hardware._cpu.__wrapped__()["avx512_bf16"] == bool(usual.get("avx512_bf16"))
+    assert hardware.cpu_facts.__wrapped__()["avx512_bf16"] == bool(usual.get("avx512_bf16"))
 
 
 def test_fp32_switches_tf32_off_and_then_back():

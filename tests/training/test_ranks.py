@@ -15,10 +15,9 @@ import torch
 import torch.distributed as dist
 
 import archlab
-from archlab.files import runs_dir
 from archlab.runs.job import Job
 from archlab.training.ranks import Ranks
-from helpers import TINY, same_weights, wait_until
+from helpers import TINY, runs_dir, same_weights, wait_until
 
 EXACT = TINY | {"precision": "fp32", "batch_size": 5}
 RUNS = [
