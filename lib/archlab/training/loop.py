@@ -39,8 +39,8 @@ Callback = Callable[[nn.Module, Row], Mapping[str, float] | None]
 
 ESTIMATE = "val_estimate"  # in the history: the validation loss on a sample, which decides nothing
 # A run has diverged when its loss is over this many times its first, plus 1, at the end or for this
-# many steps in a row.
-_BLOW_UP, _BLOW_UP_STEPS = 2.0, 20
+# many steps in a row. One far larger is enough, since an overflowing norm can then look like a guess.
+_BLOW_UP, _BLOW_UP_STEPS, _FAR_LARGER = 2.0, 20, 1000
 _USUALLY_EVERY = 100  # steps between the calls of a monitor that asks for a batch
 
 
@@ -222,7 +222,8 @@ class Trainer:
         """Why training cannot go on, if it cannot."""
         if self.history and not math.isfinite(self.history[-1]["loss"] + self.history[-1]["grad_norm"]):
             return "the loss or its gradient is not finite"
-        recent = self.history[-1 if len(self.history) == self.settings.steps else -_BLOW_UP_STEPS :]
+        wild = self.history and self.history[-1]["loss"] > _FAR_LARGER * (self.history[0]["loss"] + 1)
+        recent = self.history[-1 if wild or len(self.history) == self.settings.steps else -_BLOW_UP_STEPS :]
         if recent and all(row["loss"] > _BLOW_UP * self.history[0]["loss"] + 1 for row in recent):
             return f"the loss rose from {self.history[0]['loss']:.3g} to {recent[-1]['loss']:.3g}"
         return None

@@ -156,10 +156,11 @@ class _Pieces:
             piece.data, piece.grad = view, grad
 
     def update_model(self) -> None:
-        """An optimizer that assigns to `.data` has left the view behind."""
-        for piece, view in self._with_views():
-            if not piece.is_set_to(view):
-                piece.data = view.copy_(piece.detach())
+        """An optimizer that assigns to `.data` has left the view behind, and may still be using that."""
+        if not all(piece.is_set_to(view) for piece, view in self._with_views()):
+            self._weight.data = torch.cat([piece.detach() for piece in self.parameters])
+            for piece, view in self._with_views():
+                piece.data = view
 
 
 class Optimizers:
