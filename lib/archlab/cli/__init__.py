@@ -195,7 +195,8 @@ def audit(variant: str, vocab_size: int, as_json: bool, **settings: Any) -> None
 def bench(names: Sequence[str], profile: str, out: Path | None, as_json: bool) -> None:
     """Measure speed and memory, of all benchmarks or those named.
 
-    Beside plain PyTorch: step, recipe, standard, words, generate, sweep, scaling, perplexity.
+    Beside plain PyTorch: step, recipe, standard, standard_step, words.
+    Whole jobs: generate, sweep, verdict, scaling, perplexity.
     Beside baseline: slots, and one for each built-in idea, which docs/speed.md names.
     A dry run of the large profile: large, wikitext_103.
     """
