@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import archlab
+from archlab.training.roles import fused_qkv
 from helpers import TINY, same_weights
 from null_ideas import FeedForward, Mixer, MuonAndAdamW
 
@@ -128,3 +129,14 @@ def test_attention_is_split_and_a_feed_forward_of_the_same_shape_is_not(how, tex
     with pytest.raises(archlab.ArchlabError) as caught:
         archlab.train("baseline", text, optimizer=Telling, d_ff=3 * WIDTH, **EXACT, **how)
     assert str([*[[WIDTH, WIDTH]] * 4, [WIDTH, 3 * WIDTH], [3 * WIDTH, WIDTH]]) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs", "back", "rows"),
+    [("to_qkv", 96, 32, [32, 32, 32]), ("qkv", 24, 16, [16, 4, 4]), ("up", 48, 24, None)],
+)
+def test_q_is_as_wide_as_the_layer_that_leads_back(name, outputs, back, rows):
+    holder = torch.nn.ModuleDict({name: torch.nn.Linear(16, outputs), "out": torch.nn.Linear(back, 16)})
+    model = archlab.build(vocab_size=9, d_model=16, n_heads=2, n_layers=1)
+    model.stack.blocks[0].extra = holder
+    assert fused_qkv(model).get(holder[name].weight) == rows

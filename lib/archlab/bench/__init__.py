@@ -14,7 +14,7 @@ __all__ = ["Scale", "benchmarks"]
 def benchmarks() -> dict[str, Callable[[Scale], pd.DataFrame]]:
     """By name: the core's, then those of the ideas."""
     ours = training.step, training.recipe, training.standard, training.standard_step, training.words
-    jobs = workloads.generate, workloads.sweep, workloads.verdict, workloads.scaling, workloads.perplexity
+    jobs = workloads.generate, workloads.sweep, workloads.scaling, workloads.perplexity
     theirs = {
         name: find(folder, x) for folder, idea in ideas().items() for name, x in idea.benchmarks.items()
     }

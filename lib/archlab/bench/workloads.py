@@ -19,9 +19,7 @@ from archlab.data.corpus import load_corpus
 from archlab.data.sources import SPLITS, find_source
 from archlab.model.generation import Sampling, sample
 from archlab.runs.train import build, train
-from archlab.studies.compare import compare
 from archlab.studies.executors import dismiss_workers
-from archlab.variant.protocols import PROTOCOLS
 
 # Several passes over 2M tokens overfit a 4.7M-parameter model unless it is regularised.
 LONG_BY_WORD: dict[str, Any] = BY_WORD | {"dropout": 0.1, "weight_decay": 0.05}
@@ -92,26 +90,6 @@ def sweep(scale: Scale) -> pd.DataFrame:
         rows.append((mode, *seconds))
     table = pd.DataFrame(rows, columns=["mode", "seconds", "repeated_call_s"])
     return table.assign(speedup=table[table["mode"] == "series"].seconds.mean() / table.seconds)
-
-
-def _first_verdict(corpus: str, steps: int) -> dict[str, Any]:
-    try:
-        seconds, study = timed(compare, ["baseline", "known-swiglu"], corpus, protocol="screen", steps=steps)
-    finally:
-        dismiss_workers()
-    cost = {
-        "seconds": seconds,
-        "runs": len(study.runs),
-        "tokens": len(study.runs) * study.request.control.tokens,
-    }
-    return cost | dict(study.table[["difference", "ci_low", "ci_high", "verdict"]].iloc[1])
-
-
-def verdict(scale: Scale) -> pd.DataFrame:
-    """The README's study, from an empty store. The corpus's tokens are in that store too, so they count."""
-    with with_empty_store() as call:
-        steps = scale.steps(PROTOCOLS["screen"].settings["steps"])
-        return pd.DataFrame([call(_first_verdict, scale.words, steps)])
 
 
 def _prepare(folder: Path) -> dict[str, float]:

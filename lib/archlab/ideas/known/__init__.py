@@ -22,4 +22,5 @@ IDEA = Idea(
         "known-sgd": {"optimizer": "sgd", "momentum": 0.9, "weight_decay": 0.0, "lr": 1.024},
     },
     plots="analysis.plots",
+    benchmarks={"verdict": "analysis.bench:verdict"},
 )
