@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
@@ -39,10 +40,10 @@ def expected_time(request: Request, workers: int, gain: bool = False) -> str:
 
 def _missing_runs(request: Request, jobs: dict[Arm, Job]) -> list[tuple[Arm, Job]]:
     """Follow the rule to its first verdict, with a guess for each score that the store lacks."""
-    rule, missing = request.rule, []
+    rule, missing = replace(request.rule, runs=0), []
     split = score_name("valid", request.score_length)
     lowest: dict[tuple[Arm, str], float] = {}  # of the stored scores
-    while wanted := rule.next_runs([*jobs], request.pairs, looks_again=False):
+    while wanted := rule.next_runs([*jobs], request.pairs):
         asked = [(arm, trial, job_for(jobs[arm], arm, trial)) for arm, trial in wanted]
         stored = {job.id: _score(run, split) for _, _, job in asked if (run := job.stored(runs_dir()))}
         for arm, trial, job in asked:

@@ -40,7 +40,8 @@ def in_words(protocol: str | None, changed: Collection[str] = (), corpus: str = 
 
 
 def _other_sizes(protocol: str | None, control: Job) -> list[str]:
-    return [name for name in _SIZES if getattr(control.settings, name) != getattr(_usual(protocol), name)]
+    usual = _usual(protocol)
+    return [name for name in _SIZES if getattr(control.settings, name) != getattr(usual, name)]
 
 
 def _usual(protocol: str | None) -> Settings:

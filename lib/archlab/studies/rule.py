@@ -154,11 +154,10 @@ class Rule:
             return TUNING_SEED if tuned else self.seeds[0]
         return 0
 
-    def next_runs(self, arms: Sequence[Arm], pairs: Pairs, looks_again: bool = True) -> Wanted:
+    def next_runs(self, arms: Sequence[Arm], pairs: Pairs) -> Wanted:
         if self.seeds:
             return tuning_runs(arms) or self._shared_seeds(arms)
-        wanted = _scouting_runs(arms) or self._rest_of_look(arms, pairs)
-        return wanted if wanted or not looks_again else self._next_look(arms, pairs)
+        return _scouting_runs(arms) or self._rest_of_look(arms, pairs) or self._next_look(arms, pairs)
 
     def _shared_seeds(self, arms: Sequence[Arm]) -> Wanted:
         # Seed by seed, so that a drift in the machine's speed falls on every variant alike.
