@@ -8,6 +8,8 @@ from hypothesis import settings
 from archlab.variant.registry import REGISTERED
 from helpers import prose
 
+pytest_plugins = ["notebook_cells"]
+
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -18,20 +20,31 @@ os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTIN
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    """Every library is imported by now, and the garbage collector need not walk through them again."""
+@pytest.fixture(autouse=True, scope="module")
+def older_objects_left_alone():
+    """They are mostly the libraries, which the garbage collector need not walk through again."""
     gc.collect()
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def audits_folder(tmp_path_factory, worker_id):
+    """Where the tests keep the audits that passed, so that a common control is audited once."""
+    base = tmp_path_factory.getbasetemp()
+    (folder := (base if worker_id == "master" else base.parent) / ".audits").mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
+def own_folders(tmp_path, audits_folder, monkeypatch):
     """No test sees the user's corpora or runs, and none can download from the real catalogue."""
     monkeypatch.setenv("ARCHLAB_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("ARCHLAB_RUNS", str(tmp_path / "runs"))
     monkeypatch.setenv("ARCHLAB_LOG_SECONDS", "1e9")  # or a slow machine would add lines to stderr
     monkeypatch.setattr("archlab.data.catalogue.CATALOGUE", {})
     monkeypatch.setattr("archlab.data.catalogue.TREEBANKS", {})
+    monkeypatch.setattr("archlab.studies.audits.runs_dir", lambda: audits_folder.parent)
+    monkeypatch.setattr("archlab.studies.workers._IDLE_SECONDS", 3600)  # a new one takes seconds to start
     yield
     REGISTERED.clear()
 
@@ -43,11 +56,10 @@ def shared_store(own_folders, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def shared_audits(tmp_path, tmp_path_factory):
-    """For tests that need a store of their own, so that they audit a common control once."""
-    (kept := tmp_path_factory.getbasetemp() / "audits").mkdir(exist_ok=True)
+def shared_audits(tmp_path, audits_folder):
+    """For tests whose other processes should find those audits too."""
     (tmp_path / "runs").mkdir()
-    (tmp_path / "runs" / ".audits").symlink_to(kept, target_is_directory=True)
+    (tmp_path / "runs" / ".audits").symlink_to(audits_folder, target_is_directory=True)
 
 
 @pytest.fixture

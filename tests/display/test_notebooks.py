@@ -14,30 +14,32 @@ from archlab.variant.settings import Settings
 from archlab.workbook import own_idea
 from archlab.workbook.parse_tables import ParserView
 from archlab.workbook.runner import read_profile, run_notebooks
-from helpers import ROOT, TINY
+from helpers import ROOT, TINY, prose
 
 EXAMPLE = "smeared keys"
 EIGHT = "notebooks/08_your_own_variant.ipynb"
-SMALL = {"size": {"d_model": 8, "n_heads": 2, "n_layers": 1, "max_seq_len": 8}, "steps": 4, "seeds": 2}
+SMALL = {
+    "size": {"d_model": 8, "n_heads": 2, "n_layers": 1, "max_seq_len": 8, "score_tokens": 256},
+    "steps": 4,
+    "seeds": 2,
+}
 SMALL |= {"rivals": ["classic"], "workers": 1, "protocol": "screen"}
-IDEAS = {
-    "kernel": """
-class Mine(nn.Module):
-    def forward(self, q, k, v, mask):
-        return F.scaled_dot_product_attention(2 * q, k, v, attn_mask=~mask)""",
-    "mixer": """
+# It fills other slots than the example does, and one of them needs a twin.
+IDEA = """
 class Mine(nn.Module):
     def __init__(self, d_model, n_heads):
         super().__init__()
         self.out = nn.Linear(d_model, d_model)
 
     def forward(self, x):
-        return self.out(F.pad(x, (0, 0, 1, 0))[:, :-1])""",
-    "feed_forward": """
-class Mine(archlab.FeedForward):
+        return self.out(F.pad(x, (0, 0, 1, 0))[:, :-1])
+
+class Wavy(archlab.FeedForward):
     def forward(self, x):
-        return self.out(self.up(x).sin())""",
-}
+        return self.out(self.up(x).sin())
+
+archlab.register("my idea", mixer=Mine, feed_forward=Wavy)
+"""
 
 
 def run_eight(folder, edit, monkeypatch):
@@ -61,22 +63,22 @@ def outputs(folder):
     )
 
 
-@pytest.mark.parametrize("slot", IDEAS)
-def test_notebook_08_gives_the_readers_verdict_and_not_the_examples(slot, text, tmp_path, monkeypatch):
+def test_notebook_08_gives_the_readers_verdict_and_not_the_examples(text, tmp_path, monkeypatch):
     # The example stays registered, as it does in a kernel that has already run it.
-    own = f"{IDEAS[slot]}\narchlab.register('my {slot}', {slot}=Mine)\ntext = {str(text)!r}"
+    own = f"{IDEA}text = {str(text)!r}"
     run_eight(tmp_path, lambda example: f"{example}\n{own}", monkeypatch)
     shown = outputs(tmp_path)
-    assert f"my {slot}" in shown and "smeared" not in shown and "committed reference" not in shown
+    assert "my idea" in shown and "smeared" not in shown and "committed reference" not in shown
     export = tmp_path / "figures/exports/quick/08_your_own_variant"
     runs = pd.read_csv(export / "runs.csv").set_index("variant")
-    run = archlab.load_run(runs.run_id[f"my {slot}"].iloc[0])
-    assert [part.name for part in run.read_settings().user_parts()] == ["Mine"] and "notes" in run.corpus
+    run = archlab.load_run(runs.run_id["my idea"].iloc[0])
+    assert {part.name for part in run.read_settings().user_parts()} == {
+        "Mine",
+        "Wavy",
+    } and "notes" in run.corpus
     assert "class Mine" in (export / "repeat.py").read_text() and "settles nothing" in shown
     for name in ("verdict", "grid", "ladder", "tasks", "all_variants"):
-        assert f"my {slot}" in {
-            *pd.read_csv(tmp_path / f"figures/quick/08_your_own_variant/{name}.csv").variant
-        }
+        assert "my idea" in {*pd.read_csv(tmp_path / f"figures/quick/08_your_own_variant/{name}.csv").variant}
 
 
 def test_a_leak_in_the_examples_helper_stops_notebook_08_with_its_line_and_picture(tmp_path, monkeypatch):
@@ -85,6 +87,24 @@ def test_a_leak_in_the_examples_helper_stops_notebook_08_with_its_line_and_pictu
             tmp_path, lambda cell: re.sub(r"return F.pad.*", "return x.roll(lag, -2)", cell), monkeypatch
         )
     assert 'alt=\\"The leak\\"' in outputs(tmp_path)
+
+
+def test_the_large_profile_of_depth_as_time_on_small_files_of_wikitexts_format(tmp_path, run_cells):
+    (corpus := tmp_path / "wikitext-103").mkdir()
+    for seed, split in enumerate(("train", "valid", "test")):
+        articles = (
+            f" \n = Part {n} = \n \n " + prose(6, 9 * seed + n).replace(".\n", " . ") for n in range(9)
+        )
+        (corpus / f"wiki.{split}.tokens").write_text("a <unk> @-@ cat \n".join(articles), "utf-8")
+    size = {"d_model": 8, "n_heads": 2, "n_layers": 2, "max_seq_len": 4, "batch_size": 8, "vocab_size": 280}
+    size |= {"score_tokens": 256, "eval_tokens": 32}
+    given = f"profile, corpus, size, steps, seeds, workers = 'large', {str(corpus)!r}, {size}, 4, 2, 1"
+    notebook = run_cells("07", parameters=given, until=[])
+    carries = pd.read_csv(notebook.page.folder / "claims.csv").iloc[-1]
+    assert "WikiText-103" in carries.statement and carries.scale.startswith("wikitext-103 by bpe")
+    loss = notebook.pictured["equal_shape"].set_index("variant")["mean"]
+    assert carries.measured == pytest.approx(loss["time-indexed"] - loss["baseline"], abs=1e-4)
+    assert carries.outcome != "not run"
 
 
 def test_a_study_is_current_only_for_the_idea_and_the_text_that_it_trained(text):

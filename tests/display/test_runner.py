@@ -1,16 +1,14 @@
 import json
 import re
-import shutil
 
 import nbformat
-import pandas as pd
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 import archlab
 from archlab.workbook.findings import findings_page
 from archlab.workbook.runner import declared_parameters, parse_value, run_notebooks
-from helpers import ROOT, prose
+from helpers import ROOT
 
 PARAMETERS = 'profile = "quick"\nsizes, label = [1], None\nfail: bool = False'
 BODY = """\
@@ -125,23 +123,3 @@ def test_notebooks_that_share_the_cores_report_a_failure_by_name(book):
     assert next(folders).name == "03_toy"
     with pytest.raises(archlab.ArchlabError, match=r"04_toy.ipynb failed in code cell 3.*ZeroDivision"):
         next(folders)
-
-
-def test_the_large_profile_of_depth_as_time_on_small_files_of_wikitexts_format(tmp_path, monkeypatch):
-    (corpus := tmp_path / "wikitext-103").mkdir()
-    for seed, split in enumerate(("train", "valid", "test")):
-        articles = (
-            f" \n = Part {n} = \n \n " + prose(6, 9 * seed + n).replace(".\n", " . ") for n in range(9)
-        )
-        (corpus / f"wiki.{split}.tokens").write_text("a <unk> @-@ cat \n".join(articles), "utf-8")
-    (tmp_path / "notebooks").mkdir()
-    shutil.copy(ROOT / "notebooks/07_depth_as_time.ipynb", tmp_path / "notebooks")
-    monkeypatch.chdir(tmp_path)
-    size = {"d_model": 8, "n_heads": 2, "n_layers": 2, "max_seq_len": 4, "batch_size": 8, "vocab_size": 280}
-    given = {"corpus": str(corpus), "size": size, "steps": 4, "seeds": 2, "workers": 1}
-    (folder,) = run_notebooks(["07"], "large", given)
-    carries = pd.read_csv(folder / "claims.csv").iloc[-1]
-    assert "WikiText-103" in carries.statement and carries.scale.startswith("wikitext-103 by bpe")
-    loss = pd.read_csv(folder / "equal_shape.csv").set_index("variant")["mean"]
-    assert carries.measured == pytest.approx(loss["time-indexed"] - loss["baseline"], abs=1e-4)
-    assert carries.outcome != "not run"

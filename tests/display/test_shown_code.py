@@ -1,44 +1,24 @@
-"""The code that notebooks 01 to 04 show trains as the library's does, and an edit to it is trained."""
+"""The code that the notebooks show is the library's, and an edit to it is trained."""
 
+import ast
 import symtable
-import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
-import nbformat
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import archlab
 from archlab.ideas.curvature.analysis import geometry, graphs
 from archlab.ideas.favor.analysis import similarity
-from helpers import ROOT, TINY, shaken
+from archlab.variant.protocols import PROTOCOLS
+from helpers import TINY, shaken
+from notebook_cells import NOTEBOOKS, code_cells
 
-NOTEBOOKS = {path.name[:2]: path for path in sorted(ROOT.glob("notebooks/0[1-4]_*.ipynb"))}
 # Large weights and no zeros at the start, so that an edit shows within a few steps.
 SHORT = TINY | {"steps": 3, "init_std": 0.3, "zero_init": False, "score_tokens": 64, "progress": False}
 SHORT |= {"precision": "fp32"}
-
-
-def code_cells(number):
-    return [cell for cell in nbformat.read(NOTEBOOKS[number], 4).cells if cell.cell_type == "code"]
-
-
-@pytest.fixture
-def run_cells(monkeypatch):
-    """Run a notebook down to its profiles, and then only its trainable cells, with `old` made `new`."""
-
-    def run(number, old="", new=""):
-        cells = code_cells(number)
-        tags = [cell.metadata.get("tags", []) for cell in cells]
-        opening = cells[: tags.index(["profiles"]) + 1]
-        shown = [cell for cell, its in zip(cells, tags, strict=True) if "trainable" in its]
-        source = "\n".join(cell.source for cell in opening + shown)
-        assert not old or source.count(old) == 1
-        monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
-        exec(source.replace(old, new), vars(notebook))
-        return notebook
-
-    return run
 
 
 # A notebook, its variant and the library's, and an edit that a reader might make.
@@ -116,6 +96,40 @@ def test_the_train_button_takes_all_the_notebooks_settings_under_its_own_control
     assert names["button"]() == wanted
 
 
+@pytest.mark.parametrize(
+    ("number", "old", "new"),
+    [("06", ".softmax(-1)", ".sigmoid()"), ("07", "speed=1000", "speed=10"), ("09", "F.silu", "F.gelu")],
+)
+def test_the_shown_code_is_the_librarys_until_it_is_edited(number, old, new, run_cells, capsys):
+    run_cells(number)
+    assert "agrees with the library's" in capsys.readouterr().out
+    run_cells(number, old, new)
+    assert "differs from the library's" in capsys.readouterr().out
+
+
+def test_the_shown_verdict_is_the_librarys_for_one_rival(run_cells):
+    verdict, random, seen = run_cells("05").verdict, np.random.default_rng(0), set()
+    runs = pd.DataFrame({"variant": [*"aaaabbbb"], "seed": [*range(4)] * 2})
+    for effect in np.linspace(-0.06, 0.06, 40):
+        for margin in (0, 0.02):
+            control, rival = random.normal([[0], [effect]], 0.007, (2, 4))
+            seen.add(found := verdict(rival, control, margin))
+            assert found == archlab.judge(runs.assign(score=[*control, *rival]), "a", margin).verdict[0]
+    assert len(seen) == 4
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("rows = None", "rows = [1, 3, 8]"),
+        ("steps = None\nprotocols = None", "steps = 8\nprotocols = 'standard'"),
+    ],
+)
+def test_toy_runs_never_bear_the_name_of_a_protocol(old, new, run_cells):
+    (label,) = run_cells("09", old, new).sizes
+    assert label not in PROTOCOLS
+
+
 def read_from_outside(scope):
     own = {x.get_name() for x in scope.get_symbols() if x.is_referenced() and x.is_global()}
     return own.union(*map(read_from_outside, scope.get_children()))
@@ -127,3 +141,26 @@ def test_no_cell_rebinds_a_name_that_an_earlier_cell_would_read_when_run_again(n
     bound = [{x.get_name() for x in scope.get_symbols() if x.is_assigned()} for scope in scopes]
     for place, scope in enumerate(scopes):
         assert not (read_from_outside(scope) - bound[place]) & set().union(*bound[place + 1 :])
+
+
+def changed_in_place(cell):
+    """The names whose values a cell alters, such as `names` in `names.remove(x)` or `names += more`."""
+    for node in ast.walk(ast.parse(cell.source)):
+        method = getattr(getattr(node, "func", None), "attr", None)
+        if method in ("remove", "pop", "append", "extend", "insert", "clear"):
+            yield ast.unparse(node.func.value)
+        elif isinstance(node, ast.AugAssign):
+            yield ast.unparse(node.target)
+
+
+@pytest.mark.parametrize("number", NOTEBOOKS)
+def test_no_cell_alters_a_value_that_another_cell_made(number):
+    for cell in code_cells(number):
+        made = {
+            target.id
+            for node in ast.walk(ast.parse(cell.source))
+            if isinstance(node, ast.Assign)
+            for target in ast.walk(node.targets[0])
+            if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store)
+        }
+        assert {*changed_in_place(cell)} <= made, cell.source

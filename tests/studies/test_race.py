@@ -21,7 +21,6 @@ import archlab
 from archlab import ArchlabError
 from archlab.model.copying import pickled
 from archlab.runs.job import Job
-from archlab.studies import workers
 from archlab.studies.race_engine import Racing
 from archlab.studies.race_ideas import Course, Fitted, idea_of
 from archlab.studies.race_rule import Entry, Standings, steps_of
@@ -44,10 +43,7 @@ HERE = {"workers": 1, "progress": False}
 HEAD = "import os, signal, time\nimport torch\nimport torch.nn.functional as F\nimport archlab\n\n"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_workers_left():
-    yield
-    workers.dismiss_workers()
+pytestmark = pytest.mark.usefixtures("shared_audits")
 
 
 def written(folder, name, body, slot="activation"):
