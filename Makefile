@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Tiny models gain nothing from threads, so each core takes tests of its own.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 PYTHONPATH="$(CURDIR)/tests/startup" \
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 .PHONY: figures lab test lint notebooks oldest lock
 
@@ -12,12 +13,11 @@ figures: .venv/.installed  ## run the notebooks under the quick profile and writ
 lab: .venv/.installed  ## open the notebooks in JupyterLab
 	$(BIN)/archlab lab
 
-test: lint  ## lint, types, unit tests, and the notebooks: under nbval with an empty run store, then in a browser
+test: lint  ## lint and types, the notebooks under nbval with an empty run store, then the tests, some in a browser
 	$(BIN)/python -m compileall -q lib
-	$(PYTEST) --dist worksteal tests --ignore tests/display/test_browser.py
-	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && ARCHLAB_RUNS=$$store LOKY_MAX_CPU_COUNT=1 \
-		$(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks && \
-		ARCHLAB_TRAINED_RUNS=$$store $(PYTEST) --dist worksteal tests/display/test_browser.py
+	store=$$(mktemp -d) && trap 'rm -rf "$$store"' EXIT && \
+		ARCHLAB_RUNS=$$store $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks && \
+		ARCHLAB_TRAINED_RUNS=$$store $(PYTEST) --dist worksteal tests
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

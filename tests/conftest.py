@@ -20,6 +20,11 @@ os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTIN
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for another process."""
+    return os.cpu_count() + 1
+
+
 @pytest.fixture(autouse=True, scope="module")
 def older_objects_left_alone():
     """They are mostly the libraries, which the garbage collector need not walk through again."""

@@ -99,7 +99,7 @@ def test_a_run_that_leaks_has_no_score_unless_asked_for_one(text):
     assert anyway.score[0] == run.evaluate(audit=False)["loss"] > 0
 
 
-def test_runs_that_were_stored_unaudited_or_by_a_worker_are_refused_too(text, shared_audits):
+def test_runs_that_were_stored_unaudited_or_by_a_worker_are_refused_too(text):
     specs = {"baseline": {}, "mine": LATE}
     study = archlab.compare(specs, text, audit=False, **QUICK | {"workers": 2})
     for found in (study, study.confirm(), archlab.load_study(study.id)):
@@ -108,7 +108,7 @@ def test_runs_that_were_stored_unaudited_or_by_a_worker_are_refused_too(text, sh
         archlab.compare(specs, text, **QUICK)
 
 
-def test_a_new_score_is_audited_at_its_own_length(text, shared_audits):
+def test_a_new_score_is_audited_at_its_own_length(text):
     mine = {"feed_forward": Planted, "kind": "pooling", "length": 30}
     study = archlab.compare({"baseline": {}, "mine": mine}, text, **QUICK)
     assert study.at_length(24).table.difference.notna()[1]
@@ -118,7 +118,7 @@ def test_a_new_score_is_audited_at_its_own_length(text, shared_audits):
     assert archlab.compare({"baseline": {}, "mine": mine}, text, **QUICK).table.equals(study.table)
 
 
-def test_a_leak_that_a_class_or_a_hook_opens_is_found(text, shared_audits):
+def test_a_leak_that_a_class_or_a_hook_opens_is_found(text):
     class Switched(archlab.FeedForward):
         on = False
 
@@ -170,7 +170,7 @@ class Experts(nn.Module):
 
 
 @pytest.mark.parametrize("noise", ["dropout", "by hand", "gaussian"])
-def test_noise_inside_experts_is_no_leak_and_hides_none(noise, text, shared_audits):
+def test_noise_inside_experts_is_no_leak_and_hides_none(noise, text):
     mine, how = {"feed_forward": Experts, "noise": noise}, QUICK | {"n_layers": 2, "dropout": 0.1}
     assert archlab.compare({"mine": mine}, text, **how).audits["mine"].passed
     with pytest.raises(archlab.ArchlabError, match=r"moves earlier logits \(train mode"):
@@ -260,7 +260,7 @@ class Joining(nn.Module):
 
 
 @pytest.mark.parametrize("options", [{}, {"faint": True}, {"start": 7, "stop": 9}])
-def test_a_branch_may_join_late_but_not_never(options, text, shared_audits):
+def test_a_branch_may_join_late_but_not_never(options, text):
     mine = {"feed_forward": Joining, **options}
     assert archlab.audit(archlab.build(vocab_size=9, **mine, **SMALL)).passed
     checks = archlab.compare({"mine": mine}, text, **QUICK).audits["mine"].checks.set_index("check")
@@ -325,7 +325,7 @@ def test_a_study_says_how_much_held_out_text_was_left_out(text):
         assert words.count("of the validation split. Those passages are left out") == 1
 
 
-def test_a_second_look_at_the_test_split_says_so(text, shared_audits):
+def test_a_second_look_at_the_test_split_says_so(text):
     def looks(study):
         return [
             "second look" in line for line in (" ".join(study.summary), repr(archlab.load_study(study.id)))

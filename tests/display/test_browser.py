@@ -30,26 +30,38 @@ def listens(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.fixture
-def run_in_lab(tmp_path):
-    subprocess.run([sys.executable, "-m", "archlab", "init", tmp_path], check=True)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    subprocess.run(
+        [sys.executable, "-m", "archlab", "init", made := tmp_path_factory.mktemp("lab")], check=True
+    )
     for name, values in SETTINGS.items():
-        path = tmp_path / "jupyter/lab/user-settings" / f"{name}.jupyterlab-settings"
+        path = made / "jupyter/lab/user-settings" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True)
         path.write_text(json.dumps(values))
-    token = secrets.token_hex()
-    env = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), str(tmp_path / "jupyter"))
-    env |= {"LOKY_MAX_CPU_COUNT": "1"}
-    if trained := os.environ.get("ARCHLAB_TRAINED_RUNS"):  # by nbval, so that no notebook trains twice
-        env["ARCHLAB_RUNS"] = trained
+    return made
+
+
+@pytest.fixture(scope="module")
+def lab(folder):
+    """A page with JupyterLab in it. That takes a while to load, so the notebooks take turns there."""
+    env = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), str(folder / "jupyter"))
+    env |= {
+        "JUPYTER_TOKEN": secrets.token_hex(),
+        "LOKY_MAX_CPU_COUNT": "1",
+        "ARCHLAB_DATA": str(folder / "data"),
+    }
+    # Those of nbval, so that no notebook trains twice.
+    env["ARCHLAB_RUNS"] = os.environ.get("ARCHLAB_TRAINED_RUNS") or str(folder / "runs")
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser"]
     # Left to choose, two servers that start together may both take 8888.
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options += [f"--port={port}", "--ServerApp.port_retries=0"]
     options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
-    lab = [sys.executable, "-m", "archlab", "lab", *options]
-    server = subprocess.Popen(lab, cwd=tmp_path, env=os.environ | env | {"JUPYTER_TOKEN": token})
+    server = subprocess.Popen(
+        [sys.executable, "-m", "archlab", "lab", *options], cwd=folder, env=os.environ | env
+    )
     try:
         wait_until(lambda: listens(port))
         with sync_playwright() as playwright:
@@ -57,18 +69,31 @@ def run_in_lab(tmp_path):
             page = browser.new_page(viewport={"width": 1300, "height": 1000})
             page.set_default_timeout(PATIENCE)
             expect.set_options(timeout=PATIENCE)
-
-            def run(notebook):
-                page.goto(f"http://127.0.0.1:{port}/lab/tree/notebooks/{notebook}.ipynb?token={token}")
-                page.wait_for_function(IDLE)
-                assert command(page, "notebook:run-all-cells") != notebook.startswith("08")  # which pauses
-                return page
-
-            yield run
+            page.goto(f"http://127.0.0.1:{port}/lab?token={env['JUPYTER_TOKEN']}")
+            page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+            yield page
             browser.close()
     finally:
         server.terminate()
         server.wait()
+
+
+@pytest.fixture
+def page(lab, notebook):
+    """The notebook, after Run All."""
+    lab.evaluate(
+        """async path => {
+            const app = window.jupyterapp;
+            await app.restored;
+            await app.serviceManager.sessions.shutdownAll();
+            [...app.shell.widgets('main')].forEach(x => x.dispose());
+            await app.commands.execute('docmanager:open', {path});
+        }""",
+        f"notebooks/{notebook}.ipynb",
+    )
+    lab.wait_for_function(IDLE)
+    assert command(lab, "notebook:run-all-cells") != notebook.startswith("08")  # which pauses
+    return lab
 
 
 def command(page, name):
@@ -212,12 +237,11 @@ def use_the_panel(page, folder):
 
 
 @pytest.mark.parametrize("notebook", CONTROLS)
-def test_a_notebook_is_whole_and_its_controls_work_after_a_reload_too(run_in_lab, notebook, tmp_path):
-    page = run_in_lab(notebook)
+def test_a_notebook_is_whole_and_its_controls_work_after_a_reload_too(notebook, page, folder):
     if notebook.startswith("08"):
         looks_whole(page, live=True)
         expect(page.get_by_text("Run All stops here.").last).to_be_visible()
-        assert not (tmp_path / "figures/exports").exists()
+        assert not (folder / "figures/exports").exists()
         select(page, "def run_study")
         assert command(page, "notebook:run-all-below")
     looks_whole(page, live=True)
@@ -227,11 +251,11 @@ def test_a_notebook_is_whole_and_its_controls_work_after_a_reload_too(run_in_lab
     for label in CONTROLS[notebook]:
         move(page, label)
     if more := {"01": train_and_prompt, "04": prompt, "08": use_the_panel}.get(notebook[:2]):
-        more(page, tmp_path)
-    if folder := os.environ.get("ARCHLAB_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{notebook}.png")
+        more(page, folder)
+    if shots := os.environ.get("ARCHLAB_SCREENSHOTS"):
+        page.screenshot(path=f"{shots}/{notebook}.png")
     reopen_with_a_new_kernel(page)
     looks_whole(page, live=False)
-    if folder:
+    if shots:
         page.locator(".archlab-still").first.scroll_into_view_if_needed()
-        page.screenshot(path=f"{folder}/{notebook}-reopened.png")
+        page.screenshot(path=f"{shots}/{notebook}-reopened.png")

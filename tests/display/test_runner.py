@@ -115,7 +115,8 @@ def test_the_findings_page_is_that_of_the_committed_claims():
     assert (ROOT / "docs/findings.md").read_text("utf-8") == findings_page(ROOT / "figures/reference")
 
 
-def test_notebooks_that_share_the_cores_report_a_failure_by_name(book):
+def test_notebooks_that_share_the_cores_report_a_failure_by_name(book, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
     second = nbformat.read(book / "notebooks/03_toy.ipynb", 4)
     second.cells[-1].source = "1 / 0"
     nbformat.write(second, book / "notebooks/04_toy.ipynb")

@@ -134,7 +134,7 @@ class OverRows(FeedForward):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_it_is_refused_with_its_slot_its_name_and_its_line(slot, part, what, line, text, shared_audits):
+def test_it_is_refused_with_its_slot_its_name_and_its_line(slot, part, what, line, text):
     message = rf"{part.__name__} {what}.*\(in the {slot} slot; test_mistakes.py: `{re.escape(line)}"
     with pytest.raises(archlab.ArchlabError, match=message):
         archlab.compare({"baseline": {}, "mine": {slot: part}}, text, workers=1, **TINY)

@@ -32,10 +32,13 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
         before = torch.cuda.memory_allocated(device)
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
-    gc.collect()  # so that nothing older is freed while we count
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
+    gc.freeze()  # so that no older garbage is freed while we count
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            work()
+    finally:
+        gc.unfreeze()
     assert profile.kineto_results is not None
     events = sorted(
         (e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"

@@ -165,10 +165,13 @@ def points(
     for ax, measure in zip(axes, x, strict=True):
         rows = {"data": table, "y": by, "order": names, "orient": "y", "ax": ax}
         means = rows | {"errorbar": None, "linestyle": "none", "markersize": 5, "mew": 1, "zorder": 4}
-        sns.stripplot(
-            x=measure, jitter=False, color=PALETTE[5], size=4, alpha=0.6, label="one measurement", **rows
+        if repeated := len(table) > len(names):
+            sns.stripplot(
+                x=measure, jitter=False, color=PALETTE[5], size=4, alpha=0.6, label="one measurement", **rows
+            )
+        sns.pointplot(
+            x=measure, marker="D", color=PALETTE[0], label="mean" if repeated else "measured", **means
         )
-        sns.pointplot(x=measure, marker="D", color=PALETTE[0], label="mean", **means)
         if f"uniform_{measure}" in table:
             sns.pointplot(
                 x=f"uniform_{measure}", marker="x", color=PALETTE[1], label="uniform attention", **means

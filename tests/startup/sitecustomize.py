@@ -1,0 +1,11 @@
+"""`make test` puts this folder on the path, so every Python that a test starts runs this first.
+
+Importing torch makes a million objects. Walking through them for garbage, then and again at the exit, is a
+third of the time of a process that trains one tiny model.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(50_000, 10, 100)
+atexit.register(gc.freeze)
