@@ -21,12 +21,14 @@ CHEAPER = "workers, runs, seeds, steps = 1, 1, 2, 3"  # with one run, the race t
 
 
 @pytest.mark.parametrize("number", NOTEBOOKS)
-def test_a_picture_follows_a_parameter_and_an_edit(number, run_cells):
+def test_a_picture_follows_a_parameter_and_an_edit(number, run_cells, text):
     parameter, by_parameter, old, new, by_edit = CASES[number]
 
     def numbers(*names, parameter="", old="", new=""):
         """All that was measured for those pictures, but for times."""
-        pictured = run_cells(number, old, new, f"{CHEAPER}\n{parameter}", until=names).pictured
+        pictured = run_cells(
+            number, old, new, f"{CHEAPER}\ncorpus = {str(text)!r}\n{parameter}", until=names
+        ).pictured
         untimed = (
             pictured[x].select_dtypes("float").filter(regex="^(?!.*(seconds|hours|step))") for x in names
         )

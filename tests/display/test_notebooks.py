@@ -99,7 +99,8 @@ def test_the_large_profile_of_depth_as_time_on_small_files_of_wikitexts_format(t
     size = {"d_model": 8, "n_heads": 2, "n_layers": 2, "max_seq_len": 4, "batch_size": 8, "vocab_size": 280}
     size |= {"score_tokens": 256, "eval_tokens": 32}
     given = f"profile, corpus, size, steps, seeds, workers = 'large', {str(corpus)!r}, {size}, 4, 2, 1"
-    notebook = run_cells("07", parameters=given, until=[])
+    untuned = "options = dict(protocol=None, ", "options = dict(protocol=None, tune=False, audit=False, "
+    notebook = run_cells("07", *untuned, parameters=given, until=[])
     carries = pd.read_csv(notebook.page.folder / "claims.csv").iloc[-1]
     assert "WikiText-103" in carries.statement and carries.scale.startswith("wikitext-103 by bpe")
     loss = notebook.pictured["equal_shape"].set_index("variant")["mean"]

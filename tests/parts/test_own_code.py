@@ -12,7 +12,7 @@ import torch
 
 import archlab
 from archlab.model.code import KNOWN, capture
-from archlab.model.fingerprint import Fingerprint
+from archlab.model.fingerprint import Fingerprint, is_installed_file
 from helpers import TINY
 
 CELL = """
@@ -269,3 +269,13 @@ def test_a_scripted_helper_counts_and_a_lookup_by_name_is_refused(cell):
     assert scripted(1) == scripted(1) != scripted(2)
     with pytest.raises(archlab.ArchlabError, match=r"inner uses globals\(\)"):
         Fingerprint(cell(CELL.replace("x * by", "globals()['closed'](x)")))
+
+
+@pytest.mark.parametrize("by_pip", [True, False])
+def test_a_package_is_installed_wherever_pip_put_it_and_its_neighbours_are_not(by_pip, tmp_path):
+    files = {"tool/core.py": "", "mine.py": "", "tool-1.dist-info/RECORD": "tool/core.py,,\n"}
+    for name, content in (files | ({"tool-1.dist-info/INSTALLER": "pip\n"} if by_pip else {})).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert is_installed_file(str(tmp_path / "tool/core.py")) == by_pip
+    assert not is_installed_file(str(tmp_path / "mine.py"))

@@ -7,5 +7,5 @@ third of the time of a process that trains one tiny model.
 import atexit
 import gc
 
-gc.set_threshold(50_000, 10, 100)
+gc.set_threshold(700, 10, 1000)  # only the last is not the usual one
 atexit.register(gc.freeze)

@@ -15,6 +15,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
+from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -49,7 +50,16 @@ def is_installed(name: str | None, members: Mapping[str, Any] = {}) -> bool:
 def is_installed_file(name: str) -> bool:
     file = Path(name)
     packaged = bool({"site-packages", "dist-packages"} & {*file.parts}) or file.suffix in (".so", ".pyd")
-    return packaged or file.is_relative_to(_STANDARD)
+    if packaged or file.is_relative_to(_STANDARD):
+        return True
+    return any(file.relative_to(folder).parts[0] in _installed_in(folder) for folder in file.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """What `pip install --target` put there. A checkout's own metadata names no installer."""
+    found = (x for x in metadata.distributions(path=[str(folder)]) if x.read_text("INSTALLER"))
+    return {file.parts[0] for package in found for file in package.files or ()}
 
 
 def is_cached_function(value: Any) -> bool:
