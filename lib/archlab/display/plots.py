@@ -114,7 +114,7 @@ def tuning(table: pd.DataFrame) -> Figure:
         # Variants may be tried at rates that lie close together, so only one series of doublings gets ticks.
         doublings = np.log2(trials.lr / trials.lr[trials.variant == trials.variant.mode()[0]].min())
         rates = trials.lr[(doublings - doublings.round()).abs() < 1e-3]
-        plain_ticks(ax.xaxis, rates)
+        plain_ticks(ax.xaxis, rates.map("{:.3g}".format).astype(float))
         ax.tick_params("x", labelrotation=45 if rates.nunique() > 5 else 0)
     if table.score.isna().any():
         figure.axes[0].plot([], [], "x", ms=6, color=GREY, label="diverged")
