@@ -279,3 +279,4 @@ def test_a_package_is_installed_wherever_pip_put_it_and_its_neighbours_are_not(b
         (tmp_path / name).write_text(content)
     assert is_installed_file(str(tmp_path / "tool/core.py")) == by_pip
     assert not is_installed_file(str(tmp_path / "mine.py"))
+    assert not is_installed_file(str(tmp_path / "tool/added.py"))

@@ -33,6 +33,7 @@ ENDLESS = [{"seed": 0}, {"seed": 1, "steps": 10**7}, {"seed": 2, "steps": 10**7}
 
 @pytest.fixture(scope="module", autouse=True)
 def no_workers_left():
+    workers.dismiss_workers()  # those of earlier tests, which these would count
     yield
     workers.dismiss_workers()
 

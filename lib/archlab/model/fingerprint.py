@@ -50,16 +50,14 @@ def is_installed(name: str | None, members: Mapping[str, Any] = {}) -> bool:
 def is_installed_file(name: str) -> bool:
     file = Path(name)
     packaged = bool({"site-packages", "dist-packages"} & {*file.parts}) or file.suffix in (".so", ".pyd")
-    if packaged or file.is_relative_to(_STANDARD):
-        return True
-    return any(file.relative_to(folder).parts[0] in _installed_in(folder) for folder in file.parents)
+    return packaged or file.is_relative_to(_STANDARD) or any(file in _installed_in(x) for x in file.parents)
 
 
 @cache
-def _installed_in(folder: Path) -> set[str]:
+def _installed_in(folder: Path) -> set[Path]:
     """What `pip install --target` put there. A checkout's own metadata names no installer."""
     found = (x for x in metadata.distributions(path=[str(folder)]) if x.read_text("INSTALLER"))
-    return {file.parts[0] for package in found for file in package.files or ()}
+    return {folder / file for package in found for file in package.files or ()}
 
 
 def is_cached_function(value: Any) -> bool:
