@@ -171,6 +171,7 @@ class Gated(nn.Module):
 def test_a_users_class_is_named_and_what_it_replaced_is_not_the_same_for_all(text, tmp_path):
     variants = {"baseline": {}, "mine": {"feed_forward": Gated}, "known-dyt": {}}
     variants["half"] = {"layers": [{"feed_forward": Gated}, {}]}
+    variants["both"] = {"variant": "known-dyt", "feed_forward": Gated}
     study = archlab.compare(variants, text, 2, **QUICK | {"steps": 2, "n_layers": 2})
     page = BeautifulSoup(study.export(tmp_path / "paper").read_bytes(), "html.parser")
     (same,) = (p.text for p in page.find_all("p") if p.text.startswith("The same for all"))
@@ -185,6 +186,7 @@ def test_a_users_class_is_named_and_what_it_replaced_is_not_the_same_for_all(tex
     assert cells.activation["half"] == f"{cells.activation['mine']} / {usual}"
     assert cells.feed_forward["mine"].startswith("Gated @") and cells.feed_forward["baseline"] == "mlp"
     assert "mine (feed_forward=Gated)" in study.verdicts[0] and "known-dyt (" not in study.verdicts[1]
+    assert "both (feed_forward=Gated) " in study.verdicts[3]
     assert (
         "baseline" in study.against("mine").verdicts[0]
         and "mine (feed_forward=Gated)" in study.against("mine").verdicts[0]

@@ -1,5 +1,7 @@
 """The panel, without a browser. Its study runs in a real process of its own."""
 
+import threading
+
 import psutil
 import pytest
 import torch.nn.functional as F
@@ -7,8 +9,10 @@ from bs4 import BeautifulSoup
 from torch import nn
 
 import archlab
+from archlab.data import catalogue
 from archlab.variant.registry import REGISTERED
 from archlab.workbook.background import Background
+from archlab.workbook.panel import Panel
 from helpers import TINY, wait_until
 
 QUICK = TINY | {"tune": False, "audit": False, "workers": 1, "n_layers": 1}
@@ -118,6 +122,44 @@ def test_it_promises_no_time_for_what_it_would_refuse(control, value, why, text,
     (panel.numbers.get(control) or getattr(panel, control)).value = value
     assert words(panel.expected).startswith("This cannot run") and why in words(panel.expected)
     assert panel.run.disabled
+
+
+def test_a_part_that_the_panel_gives_to_all_is_shown_by_name_and_confirmed_only_unchanged(text):
+    def capped(x):
+        return x.tanh()
+
+    first = archlab.panel("classic", text, seeds=2, logits=capped, **QUICK)
+    assert "logits=capped" in words(first.call)
+    first.run.click()
+    until(first, "Finished.")
+    edited = archlab.panel("classic", text, seeds=2, logits=lambda x: x.sin(), **QUICK)
+    edited.confirm.click()
+    assert "has been edited" in words(edited.answer) and edited.study.split == "valid"
+
+    text.write_text("ab")
+    first.run.click()
+    assert "Run was refused" in words(first.answer) and first.study is None
+    first.corpus.value = "embedded"
+    assert first.study.id == edited.study.id and not first.answer.value and not first.export.disabled
+
+
+def test_what_it_promises_follows_an_edit(text, monkeypatch):
+    archlab.register("mine", activation=lambda x: x.sin())
+    archlab.compare(["baseline", "mine"], "embedded", seeds=2, **QUICK)
+    monkeypatch.setattr(Panel, "_newest", panel := archlab.panel("mine", "embedded", seeds=2, **QUICK))
+    assert "stored already" in words(panel.expected)
+    monkeypatch.setitem(catalogue.CATALOGUE, "far", [catalogue.File("far.txt", catalogue.Download("", ""))])
+    panel.corpus.value = "far"  # for which the embedded text stands in
+    assert "2 of baseline, 2 of mine" in words(panel.expected)
+    panel.corpus.value = "embedded"
+
+    archlab.register("mine", activation=lambda x: x.cos())
+    panel._after_a_cell()
+    assert "(2 of mine)" in words(panel.expected)
+    lock = threading.Lock()
+    archlab.register("mine", activation=lambda x: x.cos() + lock.locked())
+    panel._after_a_cell()
+    assert "cannot be copied" in words(panel.expected) and panel.run.disabled
 
 
 def test_it_starts_at_the_standard_protocol_and_lists_a_new_variant_first(text):

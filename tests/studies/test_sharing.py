@@ -201,9 +201,16 @@ def test_repeat_checks_its_own_result(text, send):
         assert repeated(folder).table.steps.tolist() == [12, 12]
     edit(script, "steps=13", "steps=12")
     edit(script, "1.0 * x", "1.05 * x")
+    with (
+        pytest.warns(archlab.ArchlabWarning, match="parts of bent differ"),
+        pytest.raises(archlab.ArchlabError, match="not repeat: the loss of bent"),
+    ):
+        repeated(folder)
+    # As on another machine, where the control does not repeat to the last digit either.
+    edit(script, "'baseline': {", "'baseline': {'logits': lambda x: 1.01 * x, ")
     with pytest.warns(archlab.ArchlabWarning) as warned:
         repeated(folder)
-    assert "parts of bent differ" in str(warned[0].message) and "differs from" in str(warned[-1].message)
+    assert "the verdicts repeat, but" in str(warned[-1].message)
     edit(script, "1.05 * x", "300 * x")
     with (
         pytest.warns(archlab.ArchlabWarning),
@@ -212,10 +219,74 @@ def test_repeat_checks_its_own_result(text, send):
         repeated(folder)
 
 
+def test_a_copy_of_the_corpus_beside_the_script_comes_first(text, send):
+    study = archlab.compare(PAIR, text, **QUICK)
+    shutil.copy(text, folder := send(study))
+    edit(text, "Zoë", "zoë")
+    assert repeated(folder).runs.score.equals(study.runs.score)
+
+
+SET_FROM_OUTSIDE = """
+from __future__ import annotations
+from typing import TYPE_CHECKING
+from torch import nn
+if TYPE_CHECKING:
+    from torch import Tensor
+SIZES = {"gate": {"gain": 1.0}}
+class Act(nn.Module):
+    scale, password = 1.0, ""
+    power = 1
+    def forward(self, x: Tensor) -> Tensor:
+        return SIZES["gate"]["gain"] * self.scale * x.relu() ** self.power + self.shift
+"""
+
+
+@pytest.mark.parametrize("module", ["lab_act", "mylab.act"])
+@pytest.mark.filterwarnings("ignore:the parts of mine differ")  # by the secrets
+def test_values_that_were_set_from_outside_go_along(module, text, project, send):
+    (project / f"{module.replace('.', '/')}.py").write_text(SET_FROM_OUTSIDE)
+    mine = importlib.import_module(module)
+    mine.Act.scale, mine.Act.power, mine.Act.shift, mine.Act.password = 1.3, 2, 0.1, "secret"
+    mine.SIZES["gate"]["gain"] = 1.5
+    mine.SIZES["token"] = "secret"
+    study = archlab.compare({"baseline": {}, "mine": {"activation": mine.Act}}, text, **QUICK)
+    folder = send(study)
+    assert not any(b"secret" in file.read_bytes() for file in folder.rglob("*.*"))
+    assert repeated(folder).runs.score.equals(study.runs.score)
+
+
+def test_a_dataclass_of_a_cell_goes_along(tmp_path):
+    source = """
+from dataclasses import dataclass, field
+@dataclass(frozen=True)
+class Config:
+    gain: float = 2.0
+    powers: list = field(default_factory=list)
+    shift = 5
+OTHER, WORDS = Config(3.0, [1, 2]), {"a": "read", "b": "in a loop"}
+def act(x):
+    assert WORDS["a"] + WORDS[max(WORDS)] == "readin a loop"
+    return Config().gain * x + OTHER.gain * sum(OTHER.powers) + Config.shift
+"""
+    (cell := tmp_path / "cell.py").write_text(source)
+    script = Script().add({}, {"act": runpy.run_path(str(cell), run_name="__main__")["act"]})
+    (out := tmp_path / "out.py").write_text(script.definitions(""))
+    assert (runpy.run_path(str(out))["act"](10), script.missing) == (34, [])
+
+
+def test_test_data_stays_seen_in_another_store(text, send):
+    variants = {"baseline": {}, "gelu": {"activation": "gelu"}}
+    first = archlab.compare(variants, text, **QUICK).confirm()
+    assert not any("second look" in x for x in first.caveats)
+    again = archlab.load_study(send(first), workers=1).confirm(3)
+    assert any("second look" in x for x in again.caveats)
+
+
 def test_a_ladder_opens_and_repeats_whole_or_by_rung(text, send):
     size = {name: x for name, x in QUICK.items() if name != "steps"}
     ladder = archlab.compare(PAIR, text, ladder={"steps": [2, 10]}, **size)
     folder = send(ladder)
+    assert "At steps=10: " in (folder / "captions.txt").read_text("utf-8")
     opened = archlab.load_study(folder)
     assert [*opened.studies] == ["steps=2", "steps=10"] and repr(opened) == repr(ladder)
     text.rename(folder / "notes.txt")

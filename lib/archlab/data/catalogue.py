@@ -36,6 +36,7 @@ class File:
         return self.download.url.endswith(".zip")
 
 
+_SMALL_BYTES = 32 << 20
 _GITHUB = "https://raw.githubusercontent.com"
 _SHAKESPEARE = f"{_GITHUB}/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare"
 _WIKITEXT_2 = (
@@ -128,6 +129,12 @@ IN_PYTHON = {EMBEDDED: embedded_text, "python": python_source}  # the corpora th
 
 def names() -> list[str]:
     return [*IN_PYTHON, *CATALOGUE]
+
+
+def is_slow_to_open(name: str) -> bool:
+    """Whether it is one of the catalogue's that needs a download, or is large."""
+    paths = [data_dir() / name / file.name for file in CATALOGUE.get(name, ())]
+    return not all(path.is_file() and path.stat().st_size < _SMALL_BYTES for path in paths)
 
 
 def fetch(name: str) -> list[Path]:

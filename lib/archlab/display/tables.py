@@ -120,7 +120,7 @@ def _printed_row(row: Mapping[str, Any], level: float) -> dict[str, str]:
     if "against_best" in row:
         cells["against the best"] = row["against_best"]
     if "twin" in row:
-        against = f"{row['twin_verdict']}, {_difference(row, prefix='twin_')}"
+        against = f"{row['twin_verdict']}, {_difference(row, prefix='twin_')}".removesuffix(", ")
         cells["against its twin"] = "" if pd.isna(row["twin"]) else against
     if "scale_low" in row:
         low, high = (_number(row[f"scale_{end}"], "+z.3f") for end in ("low", "high"))

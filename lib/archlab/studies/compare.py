@@ -113,7 +113,7 @@ def _try_scoring(requests: Iterable[Request], cluster: Any) -> None:
 
 
 def planned(variants: Sequence[str], given: Mapping[str, Any]) -> Request:
-    """The one study that `compare(variants, **given)` would carry out."""
+    """The one study that `compare(variants, **given)` would carry out, for the panel's own process."""
     if set(variants) <= {"baseline"}:
         raise ArchlabError("choose a variant to compare with baseline")
     if several := [name for name in ("ladder", "retime") if given.get(name)]:
@@ -122,14 +122,16 @@ def planned(variants: Sequence[str], given: Mapping[str, Any]) -> Request:
     protocol = given.get("protocol", USUAL_PROTOCOL)
     (request,) = read_requests(variants, given.get("corpus"), protocol, given, settings).values()
     _try_scoring([request], given.get("cluster"))
+    if fault := next((x.job.code.fault for x in request.entrants if x.job.code and x.job.code.fault), None):
+        raise ArchlabError(f"{fault}, so train it with compare(..., workers=1)")
     return request
 
 
 def time_to_compare(variants: Sequence[str], given: Mapping[str, Any], gain: bool = False) -> str:
-    """How long that study should take. The embedded text stands in for one that may need a download."""
+    """How long that study should take. The embedded text stands in for one that is slow to open."""
     protocol = given.get("protocol", USUAL_PROTOCOL)
     corpus = str(given.get("corpus") or (protocol and find_protocol(protocol).corpus))
-    if corpus in catalogue.CATALOGUE:
+    if stands_in := catalogue.is_slow_to_open(corpus):
         steps = {"steps": find_protocol(protocol).settings["steps"]} if protocol else {}  # or it is shortened
         given = steps | {**given, "corpus": "embedded"}
     request = planned(variants, given)
@@ -139,7 +141,7 @@ def time_to_compare(variants: Sequence[str], given: Mapping[str, Any], gain: boo
     machine = hardware.describe_machine(request.entrants[0].job.settings.device)
     entrants = [entrant._replace(job=entrant.job.settled([machine])) for entrant in request.entrants]
     workers = Local(given.get("workers")).at_once(entrants[0].job)
-    return expected_time(replace(request, entrants=entrants, belief=belief), workers, gain)
+    return expected_time(replace(request, entrants=entrants, belief=belief), workers, gain, stands_in)
 
 
 def read_requests(

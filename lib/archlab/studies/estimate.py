@@ -19,10 +19,13 @@ _GAIN_RUNS = 5.5  # what `Study.gain` trains, in whole runs of the control
 _paces: dict[tuple[str, int], float] = {}  # kept, since the panel asks again after every change
 
 
-def expected_time(request: Request, workers: int, gain: bool = False) -> str:
-    """A few sentences, or none if the first runs are all stored. `gain` adds the runs of `Study.gain`."""
+def expected_time(request: Request, workers: int, gain: bool = False, afresh: bool = False) -> str:
+    """A few sentences, or none if the first runs are all stored.
+
+    `gain` adds the runs of `Study.gain`, and `afresh` counts no run as stored.
+    """
     arms = request.arms()
-    missing = _missing_runs(request, {arm: entrant.job for arm, entrant in arms.items()})
+    missing = _missing_runs(request, {arm: entrant.job for arm, entrant in arms.items()}, afresh)
     if not missing:
         return ""
     seconds = sum(job.tokens * _seconds_a_token(arms[arm].job, workers) for arm, job in missing)
@@ -38,14 +41,15 @@ def expected_time(request: Request, workers: int, gain: bool = False) -> str:
     return words
 
 
-def _missing_runs(request: Request, jobs: dict[Arm, Job]) -> list[tuple[Arm, Job]]:
+def _missing_runs(request: Request, jobs: dict[Arm, Job], afresh: bool) -> list[tuple[Arm, Job]]:
     """Follow the rule to its first verdict, with a guess for each score that the store lacks."""
     rule, missing = replace(request.rule, runs=0), []
     split = score_name("valid", request.score_length)
     lowest: dict[tuple[Arm, str], float] = {}  # of the stored scores
     while wanted := rule.next_runs([*jobs], request.pairs):
         asked = [(arm, trial, job_for(jobs[arm], arm, trial)) for arm, trial in wanted]
-        stored = {job.id: _score(run, split) for _, _, job in asked if (run := job.stored(runs_dir()))}
+        found = () if afresh else ((job.id, job.stored(runs_dir())) for _, _, job in asked)
+        stored = {run_id: _score(run, split) for run_id, run in found if run}
         for arm, trial, job in asked:
             if (score := stored.get(job.id, math.nan)) < lowest.get((arm, trial.stage), math.inf):
                 lowest[arm, trial.stage] = score

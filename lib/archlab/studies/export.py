@@ -49,9 +49,9 @@ _OURS = re.compile(
 _REPEAT = '''"""Repeat this study: python repeat.py
 
 It trains the runs that are listed below, with the settings in study.json, and searches for no rate. It
-refuses any other corpus, and fails if a verdict or a loss does not repeat. If the corpus is a file that
-this machine has elsewhere, put it beside this script. To ask the question afresh, with the rates tuned
-again, hand the arguments after __file__ to archlab.compare.
+refuses any other corpus. It fails if a verdict changes, or if a loss moves by more than another machine
+could explain. If the corpus is a file that this machine has elsewhere, put it beside this script. To ask
+the question afresh, with the rates tuned again, hand the arguments after __file__ to archlab.compare.
 """'''
 _IN_A_RACE = ["kept", "unsettled", "dropped", "invalid"]
 
@@ -280,14 +280,9 @@ def _ladder_files(ladder: Any) -> Files:
         f" At {rung}: {study.standing.removeprefix(f'{study.scope}; ')}"
         for rung, study in ladder.studies.items()
     )
-    return files | _files(
-        ladder,
-        first,
-        standing,
-        [],
-        _pictures({"ladder": figure}, f"The study is on {ladder.caption}"),
-        sections,
-    )
+    whole = " ".join(filter(None, [standing, first.own_parts, *ladder.caveats, first.record]))
+    pictures = _pictures({"ladder": figure}, f"The study is on {whole}")
+    return files | _files(ladder, first, standing, [], pictures, sections)
 
 
 def _files(

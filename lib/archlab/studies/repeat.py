@@ -60,13 +60,13 @@ def _repeated(studies: Sequence[Study], variants: Any, arguments: Mapping[str, A
 
 
 def _corpus(corpus: Any, study: Study) -> Any:
-    """A file that is not where it was may be in the export's folder, or in that of its ladder."""
+    """A copy in the export's folder, or in that of its ladder, comes before the file where it was."""
     origin = study.request.control.corpus.origin
     if not isinstance(corpus, str) or corpus != origin or corpus in catalogue.names():
         return corpus
     name = origin.replace("\\", "/").rpartition("/")[2]
     beside = [folder / name for folder in (study.folder, study.folder.parent)] if study.folder else []
-    for path in (objects.in_this_store(Path(origin)), *beside[: 1 + ("rung" in study.measured)]):
+    for path in (*beside[: 1 + ("rung" in study.measured)], objects.in_this_store(Path(origin))):
         if os.path.exists(path):
             return path
     raise ArchlabError(
@@ -156,9 +156,13 @@ def _trained(before: Study, request: Request, jobs: dict[str, Job], where: dict[
 
 
 def _faults(before: Study, after: Study) -> Iterator[str]:
-    """A loss may move by the margin, or by as much as it varies from seed to seed."""
+    """On another kind of machine, a loss may move by the margin, or by as much as it varies between seeds."""
+    gaps = (after.runs.score - before.runs.score).abs().groupby(before.runs.variant).max()
+    same_machine = gaps[before.baseline] <= _ROUNDING
     for old, new in zip(*(x.table.to_dict("records") for x in (before, after)), strict=True):
         label, allowed = old["variant"], max(_ROUNDING, before.margin, old["sd"])
+        if same_machine and after.jobs[label].settings.parts != before.result.jobs[label].settings.parts:
+            allowed = _ROUNDING  # since only its code can have moved it
         if new["diverged"] != old["diverged"]:
             yield f"{new['diverged']} runs of {label} diverged, and {old['diverged']} did before"
         elif not math.isnan(old["mean"]) and not abs(new["mean"] - old["mean"]) <= allowed:

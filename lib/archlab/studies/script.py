@@ -1,68 +1,37 @@
 """A study's request as Python source, with the user's own code, so that it can be read and repeated."""
 
+import __future__
+
 import ast
 import inspect
-import linecache
 import math
 import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import partial
 from itertools import chain, count
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from archlab.errors import ArchlabError
 from archlab.files import visible
-from archlab.model.fingerprint import Fingerprint, globals_read, is_installed, nested_code
+from archlab.model.fingerprint import globals_read, is_installed, nested_code
 from archlab.studies import source_files
 from archlab.studies.source_files import Home, home_of
+from archlab.studies.source_text import as_read, definition, functions_of, is_relative, reach, submodules
 from archlab.variant import registry
 from archlab.variant.built_in import VARIANTS
-from archlab.variant.edits import same_code
 from archlab.variant.part_files import part_in_file
 from archlab.variant.variant import Variant
 
 _LARGEST_TENSOR = 4096  # numbers that are written out
-
-
-def _functions(value: Any) -> list[FunctionType]:
-    """The function itself, or the methods that a class's own body defines."""
-    members = vars(value).values() if isinstance(value, type) else [value]
-    inner = (inspect.unwrap(getattr(x, "fget", None) or getattr(x, "func", x)) for x in members)
-    return [
-        x
-        for x in inner
-        if isinstance(x, FunctionType) and not is_installed(x.__globals__.get("__name__"), x.__globals__)
-    ]
-
-
-def _definition(value: Any) -> tuple[str, ast.AST] | None:
-    """Its text, from its file or its cell, if that is still what was run."""
-    for code in (function.__code__ for function in _functions(value)):
-        linecache.checkcache(code.co_filename)
-        lines = linecache.getlines(code.co_filename)
-        with suppress(SyntaxError, ValueError):
-            now = nested_code(compile(tree := ast.parse("".join(lines)), "", "exec"))
-            if not any(x.co_name == code.co_name and same_code(x, code) for x in now):
-                return None
-            nodes: list[Any] = list(ast.walk(tree))
-            for node in reversed(nodes):
-                if isinstance(node, ast.Lambda):
-                    if value.__name__ == "<lambda>" and _spans(node, code):
-                        return ast.unparse(node), node
-                elif isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == value.__name__:
-                    first = min(x.lineno for x in (node, *node.decorator_list))
-                    if first <= code.co_firstlineno <= (last := node.end_lineno or first):
-                        return textwrap.dedent("".join(lines[first - 1 : last])).rstrip(), node
-    return None
+_FUTURE = "from __future__ import annotations"
 
 
 @dataclass
@@ -122,6 +91,9 @@ class Script:
             {"import archlab", *(x for x in self.lines.values() if x.startswith(("import ", "from ")))}
         )
         body = [line for line in self.lines.values() if line not in imports]
+        if _FUTURE in imports:  # which only a docstring and comments may come before
+            imports.remove(_FUTURE)
+            opening.append(_FUTURE)
         if self.modules:
             path = 'sys.path.insert(0, str(Path(__file__).with_name("source")))'
             opening.append(f"import sys\nfrom pathlib import Path\n\n{path}")
@@ -132,6 +104,7 @@ class _Writer:
     def __init__(self, script: Script) -> None:
         self.script = script
         self._open: dict[int, str] = {}  # what is being written, in case it refers to itself
+        self._read: set[str] = set()  # the names and the keys in the code that it has met so far
 
     def _declare(self, wanted: str, statement: Callable[[str], str], kind: str = "") -> str:
         """Write `statement(name)`, under another name if `wanted` stands for something else already."""
@@ -218,13 +191,13 @@ class _Writer:
             return self._declare(wanted, lambda x: f"import {own}" + f" as {x}" * (x != own))
         if own and is_installed(home) and getattr(sys.modules.get(home or ""), own, None) is value:
             return self._declare(wanted, lambda x: f"from {home} import {own}" + f" as {x}" * (x != own))
-        functions = _functions(value) if own else []
-        found = _definition(value) if own else None
+        functions = functions_of(value) if own else []
+        found = definition(value) if own else None
         edited = not found and any(os.path.isfile(x.__code__.co_filename) for x in functions)
         homes = [x.__globals__ for x in functions] + [getattr(sys.modules.get(home or ""), "__dict__", {})]
         homes = [] if edited or _is_data(value) else homes
         packaged = [x for x in homes if x.get("__package__") and _is_in_package(x)]
-        if name := self._from(wanted, value, homes if found and _is_relative(found[1]) else packaged):
+        if name := self._from(wanted, value, homes if found and is_relative(found[1]) else packaged):
             return name
         if found:
             self._open[id(value)] = wanted
@@ -238,10 +211,30 @@ class _Writer:
             text = self.literal(value)
         elif homes and (name := self._from(wanted, value, [*homes, user])):
             return name
+        elif is_dataclass(value) and not isinstance(value, type):
+            given = {x.name: getattr(value, x.name) for x in fields(value) if x.init}
+            text = f"{self.literal(type(value))}({self._keywords(given)})"
+        elif is_dataclass(value) and all(x.__code__.co_filename == "<string>" for x in functions):
+            return self._declare(wanted, self._dataclass(value))
         else:
             self.script.lacks(wanted)
             return wanted
         return self._declare(wanted, lambda x: f"{x} = {text}")
+
+    def _dataclass(self, value: Any) -> Callable[[str], str]:
+        """One in a cell that has no method of its own, by which its text could be found."""
+        self._import("import dataclasses")
+        members = {key: x for key, x in vars(value).items() if not key.startswith("_")}
+        lines = []
+        for one in fields(value):
+            members.pop(one.name, None)
+            given = {key: getattr(one, key) for key in ("default", "default_factory", "init", "kw_only")}
+            keywords = self._keywords({key: x for key, x in given.items() if x is not MISSING})
+            lines.append(f"{one.name}: object = dataclasses.field({keywords})")
+        lines += [f"{key} = {self.literal(x)}" for key, x in members.items()]
+        bases = ", ".join(self.literal(x) for x in value.__bases__ if x is not object)
+        start = f"@dataclasses.dataclass(frozen={value.__dataclass_params__.frozen})\nclass "
+        return lambda name: "\n    ".join([f"{start}{name}({bases}):", *(lines or ["pass"])])
 
     def _from(self, wanted: str, value: Any, modules: Sequence[Mapping[str, Any]]) -> str:
         """Import it from the first of these modules that holds it and can go with the script, if any."""
@@ -265,26 +258,23 @@ class _Writer:
 
     def _carry(self, value: Any, home: Home) -> bool:
         """Take along the files that `value` reaches, and any constant of theirs that was set from outside."""
-        reached: list[Mapping[str, Any]] = []
-        read: set[str] = set()
-        with suppress(ArchlabError):  # which is reported when the part is used
-            found = Fingerprint(value)
-            for function in (x for x in found.definitions if isinstance(x, FunctionType)):
-                reached.append(function.__globals__)
-                read.update(*(code.co_names for code in nested_code(function.__code__)))
-            reached += map(vars, found.modules)
+        reached, read = reach(value)
+        self._read |= read
         modules = {its: x for x in {id(x): x for x in reached}.values() if (its := home_of(x))}
         if not self.script.carry([home, *modules]):
             return False
         for its, members in modules.items():
-            for name, now in source_files.changed_constants(its, members, read).items():
+            for path, now in source_files.changed_in_file(its, members, self._read):
                 self._import(f"import {its.name}")
-                self._import(f"sys.modules[{its.name!r}].{name} = {self.literal(now)}")
+                self._import(f"sys.modules[{its.name!r}]{path} = {self.literal(now)}")
         return True
 
     def _define(self, wanted: str, value: Any, text: str, node: ast.AST) -> str:
         known: dict[str, Any] = {}
-        for function in _functions(value):
+        self._read |= reach(value)[1]
+        for function in functions_of(value):
+            if function.__code__.co_flags & __future__.annotations.compiler_flag:
+                self._import(_FUTURE)
             known |= function.__globals__
             with suppress(ValueError):  # an empty cell
                 known |= inspect.getclosurevars(function).nonlocals
@@ -292,20 +282,25 @@ class _Writer:
         local = {x.id for x in names if isinstance(x.ctx, ast.Store)}
         local |= {x.arg for x in ast.walk(node) if isinstance(x, ast.arg)}
         local -= {
-            x for f in _functions(value) for code in nested_code(f.__code__) for x in globals_read(code)
+            x for f in functions_of(value) for code in nested_code(f.__code__) for x in globals_read(code)
         }
         used = (x.id for x in names if x.id in known and x.id not in local and known[x.id] is not value)
-        user = _functions(value)[0].__globals__
-        bound = {name: self._bind(name, known[name], user) for name in dict.fromkeys(used)}
-        for module in _submodules(node, {name: known[name] for name in bound}):
+        user = functions_of(value)[0].__globals__
+        bound = {
+            name: self._bind(name, as_read(known[name], name, node), user) for name in dict.fromkeys(used)
+        }
+        for module in submodules(node, {name: known[name] for name in bound}):
             self._import(f"import {self._module(module)}")
         near = source_files.near(home) if (home := home_of(user)) else []
         inside = [x for name in source_files.imported_by(node) for x in source_files.find(name, near)]
-        if not self.script.carry(inside) or _is_relative(node):
+        if not self.script.carry(inside) or is_relative(node):
             self.script.lacks(f"the modules that {wanted} imports")
         renamed = ", ".join(f"{name}={its}" for name, its in bound.items() if name != its)
         own = "function" if isinstance(node, ast.Lambda) else value.__name__
         text = f"function = {text}" if isinstance(node, ast.Lambda) else text
+        if isinstance(node, ast.ClassDef):
+            changes = source_files.changed_in_class(node, value, self._read)
+            text += "".join(f"\n{own}{path} = {self.literal(now)}" for path, now in changes)
 
         def statement(name: str) -> str:
             if name == own and not renamed:
@@ -320,28 +315,6 @@ class _Writer:
 def _is_in_package(members: Mapping[str, Any]) -> bool:
     """A plain folder of modules is none."""
     return bool((home := home_of(members)) and home.file.with_name("__init__.py").is_file())
-
-
-def _is_relative(node: ast.AST) -> bool:
-    """Whether it has an import that works only inside its package."""
-    return any(isinstance(x, ast.ImportFrom) and x.level for x in ast.walk(node))
-
-
-def _submodules(node: ast.AST, known: Mapping[str, Any]) -> Iterator[ModuleType]:
-    """Those of the user's that it reaches as `package.module`, which importing the package may not load."""
-    for path in (ast.unparse(x).split(".") for x in ast.walk(node) if isinstance(x, ast.Attribute)):
-        found = known.get(path[0])
-        for name in path[1:]:
-            found = vars(found).get(name) if isinstance(found, ModuleType) else None
-        if isinstance(found, ModuleType) and not is_installed(found.__name__, vars(found)):
-            yield found
-
-
-def _spans(node: ast.Lambda, code: CodeType) -> bool:
-    """Whether all of a function comes from inside this lambda, since a line may have several."""
-    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
-    places = [(line or 0, column or 0) for line, _, column, last in code.co_positions() if last]
-    return bool(places) and all(start <= place <= end for place in places)
 
 
 def _is_data(value: Any) -> bool:

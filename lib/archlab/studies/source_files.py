@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 from archlab.model.fingerprint import is_installed, is_installed_file
 
 _SCALARS = (bool, int, float, str, type(None))
+_UNSET, _WORKED_OUT = object(), object()
+# The plain values that a part has `read` and that were set from outside, by paths like `.SIZES['gate']`.
+Changes = Iterator[tuple[str, Any]]
 
 
 class Home(NamedTuple):
@@ -85,25 +88,48 @@ def gather(homes: Iterable[Home]) -> dict[str, str]:
     return {x.file.relative_to(x.root).as_posix(): text for x, text in texts.items() if text is not None}
 
 
-def changed_constants(home: Home, members: Mapping[str, Any], read: Collection[str]) -> dict[str, Any]:
-    """Those of the numbers, switches and strings that a part has `read`, and that were set from outside.
-
-    A name that the file itself sets twice may have come from the environment, so its value stays here.
-    """
+def changed_in_file(home: Home, members: Mapping[str, Any], read: Collection[str]) -> Changes:
+    """A name that the file itself sets twice may have come from the environment, so its value stays here."""
     tree = _tree(_text(home.file))
-    set_here = Counter(
-        x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)
-    )
-    written: dict[str, Any] = {}
+    stored = (x for x in ast.walk(tree) if isinstance(getattr(x, "ctx", None), ast.Store))
+    set_here = Counter(re.split(r"[.\[]", ast.unparse(x))[0] for x in stored)
+    for name, before in _written(tree).items():
+        if name in members and set_here[name] == 1 and name in read:
+            yield from _changes(f".{name}", before, members[name], read)
     for node in tree.body:
+        if isinstance(node, ast.ClassDef) and isinstance(found := members.get(node.name), type):
+            yield from ((f".{node.name}{path}", x) for path, x in changed_in_class(node, found, read))
+
+
+def changed_in_class(node: ast.ClassDef, found: type, read: Collection[str]) -> Changes:
+    written = _written(node)
+    for name, now in vars(found).items():
+        if name in read and not name.startswith("__"):
+            yield from _changes(f".{name}", written.get(name, _UNSET), now, read)
+
+
+def _written(scope: ast.Module | ast.ClassDef) -> dict[str, Any]:
+    written: dict[str, Any] = {}
+    for node in scope.body:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            with suppress(ValueError, TypeError):  # it is worked out
-                written |= {x.id: ast.literal_eval(node.value) for x in targets if isinstance(x, ast.Name)}
-    now = {
-        name: members[name] for name in written if name in read and name in members and set_here[name] == 1
-    }
-    return {name: x for name, x in now.items() if type(x) in _SCALARS and repr(x) != repr(written[name])}
+            targets, value = node.targets if isinstance(node, ast.Assign) else [node.target], _WORKED_OUT
+            with suppress(ValueError, TypeError):
+                value = ast.literal_eval(node.value)
+            written |= {x.id: value for x in targets if isinstance(x, ast.Name)}
+    return written
+
+
+def _changes(path: str, before: Any, now: Any, read: Collection[str]) -> Changes:
+    """Of a dict, only the keys that the part names. It may keep a password under another."""
+    if type(before) is type(now) is dict:
+        for key in (key for key in now if key in read):
+            yield from _changes(f"{path}[{key!r}]", before.get(key, _UNSET), now[key], read)
+    elif before is not _WORKED_OUT and _is_plain(now) and repr(now) != repr(before):
+        yield path, now
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
 
 
 def _text(file: Path) -> str | None:

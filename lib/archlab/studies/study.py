@@ -470,6 +470,8 @@ class Study:
         audits = {label: with_finding(report, TRAINED) for label, report in self.audits.items()}
         confirmed = self._with(runs=runs, rule=again.rule, split="test", audits=audits)
         seen = history.tested_before(self.request, confirmed.result)
+        if self.split == "test":  # which this store need not know, if the study came from an export
+            seen = [label for label in self.jobs if label != self.baseline]
         confirmed = confirmed._with(notes=with_note(self.result.notes, seen, history.SECOND_LOOK))
         kept = {name: x for name, x in self.measured.items() if name in ("step_seconds", self._explored_name)}
         if self.split != "test":

@@ -10,7 +10,7 @@ import pandas as pd
 from archlab.data.corpus import read_by
 from archlab.model.slots import name_of
 from archlab.runs.job import Job
-from archlab.variant.registry import GALLERY
+from archlab.variant.registry import GALLERY, look_up
 
 _FEWEST_TOKENS = 200_000  # a little under the default size
 
@@ -27,9 +27,11 @@ def own_parts(jobs: Mapping[str, Job]) -> dict[str, str]:
     parts = {label: job.settings.user_parts() for label, job in jobs.items()}
     found = {}
     for label, its in parts.items():
-        own = (x for x in its if not all(x in others for others in parts.values()))
+        name = jobs[label].variant
+        ours = {(x.slot, x.name) for x in look_up(name).settings.user_parts()} if name in GALLERY else ()
+        own = (x for x in its if (x.slot, x.name) not in ours and not all(x in y for y in parts.values()))
         words = [f"{x.slot}={x.name}" for x in own if not re.search(rf"[:=]{re.escape(x.name)}(?!\w)", label)]
-        if words and jobs[label].variant not in GALLERY:
+        if words:
             found[label] = ", ".join(dict.fromkeys(words))
     return found
 

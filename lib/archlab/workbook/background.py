@@ -96,8 +96,6 @@ class Background:
     ) -> None:
         """Unless one is under way. `study_id` is of a study that stays on hand until `work` has ended."""
         codes = [job.code for job in jobs if job.code]
-        if fault := next((code.fault for code in codes if code.fault), None):
-            raise ArchlabError(f"{fault}, so train it with compare(..., workers=1)")
         # A cell's source is in no file, and an error quotes its line.
         cells = {name: x for name, x in [*linecache.cache.items()] if len(x) == 4 and x[1] is None}
         try:

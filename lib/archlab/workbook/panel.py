@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import ipywidgets as w
@@ -28,9 +29,9 @@ _POLL_SECONDS = 0.5
 _WIDE = {"style": {"description_width": "5em"}}
 
 
-def _identity(name: str) -> str:
-    """Another after any edit of the variant."""
-    return json_hash(registry.look_up(name).settings.identity())
+def _as_code(value: Any) -> str:
+    """A part goes by its name."""
+    return value.__name__ if isinstance(value, type | FunctionType) else repr(value)
 
 
 class Panel:
@@ -45,6 +46,7 @@ class Panel:
         self._quiet = self._can_run = False
         self._refused: dict[str, Any] | None = None  # the `about` of a study that a refused Run has hidden
         self._shown: dict[str, Any] | None = None  # that of the one whose choices the controls took
+        self._described: list[str] = []  # the identities of the variants whose time is on show
         self._opened: tuple[Any, Study | None] = None, None
         self.variants = w.SelectMultiple(description="variants", rows=6, **_WIDE)
         self._list_variants()
@@ -105,8 +107,19 @@ class Panel:
     def _after_a_cell(self, *_: Any) -> None:
         self.waiting.value = ""
         self._list_variants()
-        if self is Panel._newest and not self._can_run:  # the cell may have mended that
-            self._describe()
+        if self is not Panel._newest:
+            return
+        if self._background.busy:
+            self._shown = None  # the cell may have registered its variants
+            return self.refresh()
+        with suppress(ArchlabError):
+            if self._can_run and self._described == [*map(self._identity, self.variants.value)]:
+                return
+        self._describe()  # since the cell may have edited a variant, or mended a fault
+
+    def _identity(self, name: str) -> str:
+        """Another after any edit of the variant, or of a part that the panel gives to them all."""
+        return json_hash(registry.look_up(name).with_parts(self._settings)[0].settings.identity())
 
     def _list_variants(self) -> None:
         """The user's own come first."""
@@ -136,7 +149,7 @@ class Panel:
 
     def _as_python(self) -> str:
         names, keywords = self.arguments()
-        listed = ", ".join([repr(names), *(f"{name}={value!r}" for name, value in keywords.items())])
+        listed = ", ".join([repr(names), *(f"{name}={_as_code(x)}" for name, x in keywords.items())])
         return f"study = archlab.compare({listed})" + "\nstudy.gain()" * self.worth.value
 
     def _describe(self, *_: Any) -> None:
@@ -144,13 +157,13 @@ class Panel:
         with self._lock:
             if self._quiet:
                 return
-            self._can_run, self.call.value = False, ""
+            self._can_run, self._refused, self.call.value, self.answer.value = False, None, "", ""
             self.expected.value = verbatim("Reading the corpus, and timing a few steps…")
             unheard = WARNED_BY.set(lambda _: None)  # Run gives them
             try:
                 self.call.value = verbatim(self._as_python())
                 words = time_to_compare(*self.arguments(), self.worth.value) or "Its runs are stored already."
-                self._can_run = True
+                self._can_run, self._described = True, [*map(self._identity, self.variants.value)]
             except ArchlabError as error:
                 words = f"This cannot run: {error}"
             finally:
@@ -181,9 +194,9 @@ class Panel:
                     self._set(dict(zip(self._inputs, about["choices"], strict=True)), self.variants.options)
                     call = self._as_python()
                     self.call.value, self.expected.value = verbatim(call), ""
-                    self._can_run = True  # and Run says so, if it cannot
+                    self._can_run = bool(self.variants.value)  # and Run says so, if it cannot
                     if call not in about["call"]:
-                        self.expected.value = verbatim("This panel cannot make the call that is under way.")
+                        self.expected.value = verbatim("These choices are not those of the study below.")
             hidden = not about or about == self._refused
             heading = f"{'Under way' if busy else 'The last study'}: {about.get('call')}"
             texts = {self.heading: heading, self.status: background.status}
@@ -231,7 +244,8 @@ class Panel:
         names, keywords = self.arguments()
         request = planned(names, keywords)
         about = {"button": "Run", "call": self._as_python(), "gain": self.worth.value, "at": time.time()}
-        about |= {"choices": [x.value for x in self._inputs], "variants": {x: _identity(x) for x in names}}
+        about |= {"choices": [x.value for x in self._inputs]}
+        about |= {"variants": {x: self._identity(x) for x in names}}
         work = partial(Study.carry_out, request, self._where | {"progress": False})
         self._background.start(work, (entrant.job for entrant in request.entrants), about)
         return ""
@@ -242,7 +256,7 @@ class Panel:
         for name, identity in about["variants"].items():
             if not registry.is_variant(name):
                 raise ArchlabError(f"run the cell that registers {name} first")
-            if _identity(name) != identity:
+            if self._identity(name) != identity:
                 raise ArchlabError(f"{name} has been edited since this study, so press Run first")
         call = about["call"] + "\nstudy = study.confirm()" * ("confirming" not in about)
         about |= {"button": "Confirm", "call": call, "gain": False, "at": time.time(), "confirming": study.id}
