@@ -6,7 +6,7 @@ from archlab.bench import Scale, workloads
 from archlab.bench.measuring import NANOGPT
 from archlab.bench.training import _fewest_steps, _job
 from archlab.bench.turns import Entrant, train_in_turns
-from archlab.studies.rule import TUNING_SEED
+from archlab.studies.search import TUNING_SEED
 from archlab.studies.sweeps import sweeper
 from helpers import TINY
 

@@ -13,8 +13,8 @@ from scipy import stats
 
 from archlab.studies import caveats, fit, wording
 from archlab.studies.calibration import simulate
-from archlab.studies.rule import TUNING_SEED, Arm, Rule, leaders
-from archlab.studies.search import Curve
+from archlab.studies.rule import Arm, Rule, leaders
+from archlab.studies.search import TUNING_SEED, Curve
 from archlab.studies.statistics import verdict_of
 from archlab.variant.protocols import PROTOCOLS, Belief
 
@@ -150,6 +150,18 @@ def test_a_variant_that_only_wants_another_rate_is_equivalent(at):
 def test_a_cliff_beside_the_best_rate_is_not_mistaken_for_a_deeper_valley():
     row, _ = play({"control": bowl(), "variant": lambda log_rate: bowl()(log_rate) + 0.6 * (log_rate > 0.4)})
     assert row.verdict == "equivalent" and row.ci_low < 0 < row.ci_high
+
+
+@pytest.mark.parametrize("fallen", [2.5, math.nan])
+@pytest.mark.parametrize(("edge", "safe"), [(-0.9, -1), (-0.6, -0.75), (-0.1, -0.25)])
+def test_one_lucky_seed_does_not_choose_a_rate_at_which_the_others_fall_off_a_cliff(edge, safe, fallen):
+    """The loss falls with the rate up to a cliff, which the tuning seed meets last."""
+    rule, arms = Rule(seeds=[0, 1, 2]), [Arm("control"), Arm("variant")]
+    while wanted := rule.next_runs(arms, PAIRS):
+        for arm, trial in wanted:
+            stands = trial.log_rate < (-0.1 if trial.seed == TUNING_SEED else edge)
+            arm.trials.append(trial._replace(score=2.2 - 0.05 * trial.log_rate if stands else fallen))
+    assert arms[1].curve("seeds").log_rates == (safe,) * 3 and max(arms[1].curve("seeds").scores) < 2.3
 
 
 def test_a_rate_that_diverges_is_passed_over_and_a_variant_that_always_does_is_worse():

@@ -12,7 +12,7 @@ from archlab.bench.turns import Entrant, train_in_turns
 from archlab.errors import warn
 from archlab.runs.job import Job
 from archlab.studies.engine import tune
-from archlab.studies.rule import TUNING_SEED
+from archlab.studies.search import TUNING_SEED
 from archlab.studies.sweeps import Sweeper, sweeper
 from archlab.training import hardware
 from archlab.variant.protocols import PROTOCOLS

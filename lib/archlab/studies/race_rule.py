@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from archlab.studies import search
-from archlab.studies.rule import TUNING_SEED, Rule
-from archlab.studies.search import Curve
+from archlab.studies.rule import Rule
+from archlab.studies.search import TUNING_SEED, Curve
 from archlab.variant.protocols import Belief
 
 Stack = tuple[str, ...]  # the keys of its ideas

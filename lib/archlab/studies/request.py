@@ -20,8 +20,9 @@ from archlab.runs.migrate import with_todays_fingerprints
 from archlab.runs.store import stored_data
 from archlab.studies.at_scale import AtScale
 from archlab.studies.entrants import Entrant, Specs, enter
-from archlab.studies.rule import LOOKS, TUNING_SEED, Arm, Rule, Trial
+from archlab.studies.rule import LOOKS, Arm, Rule, Trial
 from archlab.studies.script import Script
+from archlab.studies.search import TUNING_SEED
 from archlab.studies.timing import Ratio
 from archlab.tasks.selection import load_data
 from archlab.variant.protocols import Belief

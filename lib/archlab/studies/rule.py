@@ -22,10 +22,9 @@ from scipy import special
 
 from archlab.studies import search, statistics
 from archlab.studies.fit import UNKNOWN, Estimate, estimate
-from archlab.studies.search import Curve
+from archlab.studies.search import CHECKING_SEED, TUNING_SEED, Curve
 from archlab.variant.protocols import Belief
 
-TUNING_SEED = 1_000_000  # of the runs that only choose a rate
 LOOKS = (3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # an arm's runs at each
 # A study stops early only for a verdict that holds at a small share of the error rate. So few errors are made
 # that way, and the interval that is reported at each look can have most of it. `calibration.py` checks this.
@@ -86,7 +85,7 @@ def leaders(arms: Sequence[Arm]) -> dict[str, Arm]:
 
 
 def tuning_runs(arms: Sequence[Arm]) -> Wanted:
-    """The next runs of a search that judges nothing. They all have one seed, so no rate is run twice."""
+    """The next runs of a search that judges nothing. They have one seed, and a second beside a cliff."""
     if scouts := _scouting_runs(arms):
         return scouts
     curves, wanted = {arm: arm.curve() for arm in arms if arm.tuned}, []
@@ -95,11 +94,17 @@ def tuning_runs(arms: Sequence[Arm]) -> Wanted:
     is_grid = len(arms) > len({arm.label for arm in arms})
     if is_grid and not wanted:  # then every variant must choose among as many trials
         best = leaders(arms)
-        spent = {name: sum(len(its) for arm, its in curves.items() if arm.label == name) for name in best}
+        spent = {
+            name: sum(its.seeds.count(TUNING_SEED) for arm, its in curves.items() if arm.label == name)
+            for name in best
+        }
         for name, arm in best.items():
             total = len(curves[arm]) + max(spent.values()) - spent[name]
             wanted += [(arm, log_rate) for log_rate in search.finer_rates(curves[arm], total)]
-    return [(arm, Trial("tuning", log_rate, TUNING_SEED)) for arm, log_rate in wanted]
+    if wanted:
+        return [(arm, Trial("tuning", log_rate, TUNING_SEED)) for arm, log_rate in wanted]
+    doubtful = ((arm, log_rate) for arm, curve in curves.items() for log_rate in search.doubtful_rates(curve))
+    return [(arm, Trial("tuning", log_rate, CHECKING_SEED)) for arm, log_rate in doubtful]
 
 
 def _scouting_runs(arms: Sequence[Arm]) -> Wanted:

@@ -12,6 +12,8 @@ from statistics import fmean
 from archlab.studies.fit import UNKNOWN, Estimate, Sample, estimate
 from archlab.variant.protocols import Belief
 
+TUNING_SEED = 1_000_000  # of the runs that only choose a rate
+CHECKING_SEED = TUNING_SEED + 1  # of those that check a doubtful choice
 _REACH = 8  # doublings from the first rate, either way
 _CLIFF = 0.1  # nats above the best. A parabola through a run that is worse than this would dip too deep
 _CLEAR_OF_NOISE = 5.0  # standard deviations, under which a rise is no cliff
@@ -49,13 +51,13 @@ class Curve:
 
     @property
     def best(self) -> Estimate:
-        """Its lowest point, from its own runs. If they have one seed, that is simply the best of them."""
+        """Its lowest point, from its own runs. If they only choose a rate, that is simply the best rate's."""
         sample, tried = self.sample, _by_rate(self)
         if not sample.scores:
             return UNKNOWN._replace(log_rate=tried.best)
         found = estimate(self.belief, sample)
-        if len(set(self.seeds)) == 1:
-            return found._replace(value=min(sample.scores), log_rate=tried.best)
+        if len(set(self.seeds) - {CHECKING_SEED}) == 1:
+            return found._replace(value=tried.means[tried.best], log_rate=tried.best)
         return found if len(set(sample.log_rates)) > 1 else found._replace(log_rate=tried.best)
 
     @property
@@ -112,6 +114,14 @@ def bracketing_rates(curve: Curve) -> list[float]:
         return [log_rate for log_rate in further if abs(log_rate) < _REACH + 1]
     gaps = ([way * (x - best) for x in curve.log_rates if way * (x - best) > 0] for way in (-1, 1))
     return [best + way * width for way, its in zip((-1, 1), gaps, strict=True) if min(its, default=0) > width]
+
+
+def doubtful_rates(curve: Curve) -> list[float]:
+    """The best, if one run chose it from just below a cliff. Under other seeds the cliff may come sooner."""
+    tried = _by_rate(curve)
+    above = (score for x, score in zip(curve.log_rates, curve.scores, strict=True) if 0 < x - tried.best < 1)
+    at_edge = not all(score <= tried.means[tried.best] + _CLIFF for score in above)
+    return [tried.best] if at_edge and curve.log_rates.count(tried.best) == 1 else []
 
 
 def next_rates(curve: Curve, total: int) -> list[float]:
