@@ -55,8 +55,8 @@ def test_an_open_verdict_says_why():
         ({"p_equivalence": 0.06}, {}, 0.02, "given 3 comparisons"),
         ({"p_equivalence": 0.01}, {"diverged": 1}, 0.02, "as runs diverged"),
         ({"diverged": 1}, {}, 0.02, "1 diverged"),
-        ({"ci_high": 0.0204}, {}, 0.02, "+0.0204 is past the margin"),
-        ({"ci_low": -0.0204}, {}, 0.02, "-0.0204 is past the margin"),
+        ({"ci_high": 0.0204}, {}, 0.02, "just past the margin"),
+        ({"ci_low": -0.0204}, {}, 0.02, "just past the margin"),
         ({"ci_high": 0.05, "p_equivalence": 0.6}, {}, 0.1, "judged at a smaller margin"),
     ],
 )

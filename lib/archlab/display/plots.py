@@ -159,7 +159,7 @@ def _why_open(row: Mapping[str, Any], table: pd.DataFrame, margin: float, level:
             else "runs vary too much"
         )
     if not (inside or misses_zero):
-        return f"{max(low, high, key=abs):+.3g} is past the margin" if reach < 1.25 * margin else ""
+        return "just past the margin" if reach < 1.25 * margin else ""
     if lost:
         return "as runs diverged"
     # An interval inside the margin has a p under half the error rate, and Holm's rule at most multiplies it.
