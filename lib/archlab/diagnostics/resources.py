@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.profiler._utils import traverse_dfs
 
 from archlab.model.forward_pass import Mask
 from archlab.model.generation import Sampling, sample
@@ -33,17 +34,17 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    gc.freeze()  # so that no older garbage is freed while we count
-    try:
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            work()
-    finally:
-        gc.unfreeze()
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work()
     assert profile.kineto_results is not None
-    events = sorted(
-        (e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"
+    events = traverse_dfs(profile.kineto_results.experimental_event_tree())
+    blocks = [x.extra_fields for x in sorted(events, key=lambda x: x.start_time_ns) if x.name == "[memory]"]
+    # When an older tensor is freed, torch may report the size that its address had in an earlier profile.
+    held: dict[int, int] = {}
+    changes = (
+        held.setdefault(x.ptr, x.alloc_size) if x.alloc_size > 0 else -held.pop(x.ptr, 0) for x in blocks
     )
-    return max(accumulate(size for _, size in events), default=0) / 2**20
+    return max(accumulate(changes), default=0) / 2**20
 
 
 def measured_device(name: str) -> str:
