@@ -34,8 +34,12 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
+    gc.freeze()  # or the profiler prints a warning when older garbage is freed
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            work()
+    finally:
+        gc.unfreeze()
     assert profile.kineto_results is not None
     events = traverse_dfs(profile.kineto_results.experimental_event_tree())
     blocks = [x.extra_fields for x in sorted(events, key=lambda x: x.start_time_ns) if x.name == "[memory]"]
