@@ -61,7 +61,9 @@ def test_a_grid_chooses_on_the_tuning_seed_and_the_baseline_gets_as_many_trials(
         ["baseline", "mine"], text, 2, grid={"sharpness": np.array([0.0, 30.0])}, **QUICK | {"n_layers": 1}
     )
     trials = dict(list(study.tuning.groupby("variant")))
-    assert trials["baseline"].run_id.nunique() == trials["mine"].run_id.nunique() >= 6
+    # A second seed may check a rate beside a cliff, which gives no further choice.
+    choices = {label: len(rows.drop_duplicates(["options", "lr"])) for label, rows in trials.items()}
+    assert choices["baseline"] == choices["mine"] >= 6
     confirmed = study.confirm().runs.set_index("variant")
     for label, rows in trials.items():
         (best,), final = rows[rows.chosen].itertuples(), confirmed.loc[label]
