@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -45,10 +45,15 @@ def peak_mib(work: Callable[[], object], device: torch.device) -> float:
     blocks = [x.extra_fields for x in sorted(events, key=lambda x: x.start_time_ns) if x.name == "[memory]"]
     # When an older tensor is freed, torch may report the size that its address had in an earlier profile.
     held: dict[int, int] = {}
-    changes = (
-        held.setdefault(x.ptr, x.alloc_size) if x.alloc_size > 0 else -held.pop(x.ptr, 0) for x in blocks
-    )
-    return max(accumulate(changes), default=0) / 2**20
+    total = peak = 0
+    for block in blocks:
+        if block.alloc_size > 0:
+            held[block.ptr] = block.alloc_size
+            total += block.alloc_size
+        else:
+            total -= held.pop(block.ptr, 0)
+        peak = max(peak, total)
+    return peak / 2**20
 
 
 def measured_device(name: str) -> str:
